@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# Cargo and maturin must agree on the interpreter, or each would rebuild the other's work.
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(BIN)/python
+export PIP_QUIET := 1
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+unexport CONDA_PREFIX
+
+RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+
+.PHONY: build demo test bench lint format
+
+build: $(VENV)/.built
+
+demo: build
+	"$(BIN)/moeplace" demo
+
+test: build
+	cargo test --locked -p moeplace-core
+	"$(BIN)/pytest"
+
+bench: build
+	"$(BIN)/pytest" benches -q --benchmark-quiet
+
+lint: build
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+	"$(BIN)/python" -m mypy.stubtest moeplace._native
+
+format: | build
+	cargo fmt
+	"$(BIN)/ruff" format
+	"$(BIN)/ruff" check --fix
+
+$(VENV)/.built: pyproject.toml $(RUST)
+	test -x "$(BIN)/maturin" || { $(PYTHON) -m venv "$(VENV)" && "$(BIN)/pip" install maturin; }
+	"$(BIN)/maturin" develop --quiet --release --extras dev
+	touch $@

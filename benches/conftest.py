@@ -1,0 +1,64 @@
+"""Times the sides of a comparison in turns, and prints their ratios at the end of the run."""
+
+import gc
+import statistics
+import time
+from collections import defaultdict
+
+import pytest
+
+import moeplace
+
+ROUNDS = 15
+TABLES = defaultdict(list)
+
+
+@pytest.fixture
+def report():
+    """Adds a row, given as keywords, to the table with this title."""
+    return lambda title, **row: TABLES[title].append(row)
+
+
+@pytest.fixture
+def race(benchmark):
+    """Returns the median seconds that each side's function takes.
+
+    pytest-benchmark times the first side. The others run between its rounds, off its clock, so
+    that a machine whose speed drifts treats all sides alike.
+    """
+
+    def run(sides, rounds=ROUNDS):
+        (ours, our_side), *others = sides.items()
+        times = defaultdict(list)
+
+        def run_others():
+            for name, side in others:
+                start = time.perf_counter()
+                side()
+                times[name].append(time.perf_counter() - start)
+
+        gc.collect()
+        gc.freeze()  # The prepared inputs must not slow the collections of a side that makes some.
+        benchmark.pedantic(our_side, setup=run_others, rounds=rounds, warmup_rounds=1)
+        gc.unfreeze()
+        medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+        benchmark.extra_info.update(medians)
+        return {ours: benchmark.stats.stats.median} | medians
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter):
+    write = terminalreporter.write_line
+    write(f"moeplace {moeplace.__version__}, {moeplace.INSTRUCTION_SET} kernels")
+    for title, rows in TABLES.items():
+        cells = [
+            [name.replace("_", " ") for name in rows[0]],
+            *(map(str, r.values()) for r in rows),
+        ]
+        cells = [list(row) for row in cells]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        cells.insert(1, ["-" * width for width in widths])
+        write(f"\n{title}\n")
+        for row in cells:
+            write(f"| {' | '.join(map(str.ljust, row, widths))} |")

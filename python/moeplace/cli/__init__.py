@@ -1,0 +1,49 @@
+"""The `moeplace` command. Each subcommand is a module with `configure` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from moeplace import __version__
+from moeplace.cli import demo
+
+COMMANDS = {"demo": demo}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {' '.join(message.splitlines())}\n")
+
+
+def _build_parser() -> _Parser:
+    parser = _Parser(
+        prog="moeplace",
+        description="Decides which experts of a Mixture-of-Experts model sit in fast memory.",
+    )
+    parser.add_argument("--version", action="version", version=f"moeplace {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.add_argument("--json", action="store_true", help="print JSON, for programs")
+        module.configure(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. A user's mistake is one line on stderr, and exit status 2."""
+    parser = _build_parser()
+    arguments = parser.parse_args(argv)
+    try:
+        COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    except KeyboardInterrupt:
+        return 130
+    return 0

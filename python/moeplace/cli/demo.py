@@ -1,0 +1,95 @@
+"""Replay a real model's routing through each policy."""
+
+import argparse
+import json
+import time
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from moeplace import ExpertPool, Trace, place_experts, simulate
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+POLICIES = ("lru", "lfu", "tide", "static")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--slots-per-layer",
+        type=int,
+        default=16,
+        metavar="N",
+        help="room for this many of each layer's 32 experts (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    trace = bundled_trace()
+    per_layer = arguments.slots_per_layer
+    if not 0 <= per_layer <= trace.num_experts:
+        raise ValueError(f"--slots-per-layer must be 0 to {trace.num_experts}, got {per_layer}")
+    rows = [_measure(trace, policy, per_layer) for policy in POLICIES]
+    if arguments.json:
+        print(json.dumps({"model": MODEL, "slots_per_layer": per_layer, "policies": rows}))
+    else:
+        _print_table(trace, per_layer, rows)
+
+
+def bundled_trace() -> Trace:
+    """Eight chats with Granite, prompts included."""
+    with resources.as_file(resources.files("moeplace") / "data" / "granite-1b-chat.npz") as path:
+        return Trace.load(path)
+
+
+def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
+    keywords: dict[str, Any] = {"policy": policy, "slots_per_layer": per_layer}
+    if policy == "static":
+        keywords["initial"] = _most_routed(trace, per_layer)
+    result = simulate(trace, **keywords).to_dict()
+    return {"policy": policy, **result, "call_ns": _time_a_call(trace, keywords)}
+
+
+def _most_routed(trace: Trace, per_layer: int) -> Any:
+    """A mask of each layer's most-routed experts in the first tenth of the trace."""
+    profile = trace.experts[: trace.num_tokens // 10]
+    mask = np.zeros((trace.num_layers, trace.num_experts), bool)
+    for layer in range(trace.num_layers):
+        counts = np.bincount(profile[:, layer].ravel(), minlength=trace.num_experts)
+        mask[layer, np.argsort(-counts, kind="stable")[:per_layer]] = True
+    return mask
+
+
+def _time_a_call(trace: Trace, keywords: dict[str, Any]) -> float:
+    """Nanoseconds for each decode call from Python, the loop around it included."""
+    pool = ExpertPool(trace.num_layers, trace.num_experts, **keywords)
+    calls = [call for token in trace.decode_only().experts for call in enumerate(token)]
+    start = time.perf_counter_ns()
+    for layer, routing in calls:
+        place_experts(pool, layer, routing)
+    return (time.perf_counter_ns() - start) / len(calls)
+
+
+def _print_table(trace: Trace, per_layer: int, rows: list[dict[str, Any]]) -> None:
+    table = Table("policy", box=box.SIMPLE_HEAD)
+    for heading in ("loads/token", "unplaced/token", "hit rate", "one call"):
+        table.add_column(heading, justify="right")
+    for row in rows:
+        table.add_row(
+            row["policy"],
+            f"{row['loads_per_token']:.1f}",
+            f"{row['unplaced'] / row['tokens']:.1f}",
+            f"{row['hit_rate']:.1%}",
+            f"{row['call_ns']:,.0f} ns",
+        )
+    console = Console(highlight=False)
+    console.print(f"{MODEL}: {rows[0]['tokens']:,} generated tokens")
+    console.print(
+        f"{trace.num_layers} layers, top-{trace.top_k} of {trace.num_experts} experts, "
+        f"room for {per_layer} a layer"
+    )
+    console.print(table)
+    console.print("static keeps the most-routed experts of the first tenth of the trace.")

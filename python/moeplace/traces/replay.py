@@ -1,0 +1,19 @@
+"""`simulate`."""
+
+from typing import Any
+
+from moeplace import _native
+from moeplace.traces.trace import Trace
+
+
+def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
+    """Replays `trace` through a new pool, with a call for each step and layer.
+
+    The keywords are those of `ExpertPool`. Prefill steps are replayed, but only decode steps are
+    counted. The GIL is released, so several threads can replay at once.
+    """
+    if not isinstance(trace, Trace):
+        raise TypeError(f"trace must be a Trace, got {type(trace).__name__}; see Trace.load")
+    return _native.replay(
+        trace.experts, trace.num_experts, trace.step, trace.request, trace.prefill, keywords
+    )

@@ -1,0 +1,141 @@
+"""`Trace`."""
+
+from __future__ import annotations
+
+import operator
+import os
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from moeplace import _native
+from moeplace._files import StrPath
+from moeplace.traces import npz
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+
+class Trace:
+    """Recorded routing, in token order. It keeps read-only copies of its arrays.
+
+    Attributes:
+        experts: int32 `[tokens, layers, top_k]`, with -1 where nothing was recorded.
+        num_experts: Routed experts in each layer.
+        step: int64 `[tokens]`. Neighbouring tokens with one value were one forward pass. By
+            default each token is a step.
+        request: int64 `[tokens]`. By default, row i of a decode step continues row i of the step
+            before, and a prefill belongs to row 0.
+        prefill: bool `[tokens]`. By default no token is.
+    """
+
+    __slots__ = ("experts", "num_experts", "prefill", "request", "step")
+
+    experts: NDArray[np.int32]
+    num_experts: int
+    step: NDArray[np.int64]
+    request: NDArray[np.int64]
+    prefill: NDArray[np.bool_]
+
+    def __init__(
+        self,
+        experts: ArrayLike,
+        num_experts: int,
+        *,
+        step: ArrayLike | None = None,
+        request: ArrayLike | None = None,
+        prefill: ArrayLike | None = None,
+    ) -> None:
+        self.experts = _native.checked_ids(experts, num_experts)
+        self.num_experts = operator.index(num_experts)
+        if self.experts.ndim != 3 or 0 in self.experts.shape[1:]:
+            raise ValueError(
+                f"experts must have shape (tokens, layers, top_k), got {self.experts.shape}"
+            )
+        tokens = len(self.experts)
+        step = np.arange(tokens) if step is None else step
+        prefill = np.zeros(tokens, bool) if prefill is None else prefill
+        self.step = _per_token("step", step, tokens, np.int64)
+        self.prefill = _per_token("prefill", prefill, tokens, np.bool_)
+        request = _rows(self.step, self.prefill) if request is None else request
+        self.request = _per_token("request", request, tokens, np.int64)
+        for array in (self.experts, self.step, self.request, self.prefill):
+            array.flags.writeable = False
+
+    @property
+    def num_tokens(self) -> int:
+        """Tokens, prefill included."""
+        return len(self.experts)
+
+    @property
+    def num_layers(self) -> int:
+        """Layers that have routed experts."""
+        return int(self.experts.shape[1])
+
+    @property
+    def top_k(self) -> int:
+        """Ids for each token and layer."""
+        return int(self.experts.shape[2])
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        num_experts: int | None = None,
+        num_layers: int | None = None,
+        top_k: int | None = None,
+    ) -> Self:
+        """Reads a trace. The keywords give what the file does not say, and must agree with it.
+
+        A file that is not a whole trace is a `ValueError` that names it. Nothing is unpickled.
+        """
+        try:
+            fields = npz.read(path)
+            if fields.setdefault("num_experts", num_experts) is None:
+                raise ValueError("it does not say how many experts a layer has; give num_experts")
+            trace = cls(**fields)
+            given = {"num_experts": num_experts, "num_layers": num_layers, "top_k": top_k}
+            for name, value in given.items():
+                if value not in (None, getattr(trace, name)):
+                    raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}")
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from error
+        return trace
+
+    def save(self, path: StrPath) -> None:
+        """Writes the native `.npz` to exactly `path`, atomically."""
+        npz.write(path, {name: getattr(self, name) for name in self.__slots__})
+
+    def decode_only(self) -> Trace:
+        """The same trace without its prefill tokens."""
+        keep = ~self.prefill
+        return Trace(
+            self.experts[keep], self.num_experts, step=self.step[keep], request=self.request[keep]
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"<Trace: {self.num_tokens} tokens ({self.prefill.sum()} prefill), "
+            f"{self.num_layers} layers, top-{self.top_k} of {self.num_experts}>"
+        )
+
+
+def _per_token(name: str, values: ArrayLike, tokens: int, dtype: type[np.generic]) -> NDArray[Any]:
+    array = np.asarray(values)
+    if array.shape != (tokens,):
+        raise ValueError(f"{name} must have shape ({tokens},), one per token, got {array.shape}")
+    whole = array.dtype.kind in "iu"
+    if dtype is np.bool_:
+        if tokens and array.dtype != bool and not (whole and np.isin(array, (0, 1)).all()):
+            raise TypeError(f"{name} must be made of bools, or 0 and 1, got dtype {array.dtype}")
+    elif tokens and not whole:
+        raise TypeError(f"{name} must be made of integers, got dtype {array.dtype}")
+    return array.astype(dtype)
+
+
+def _rows(step: NDArray[np.int64], prefill: NDArray[np.bool_]) -> NDArray[np.int64]:
+    """Each decode token's position within its step, and 0 for prefill tokens."""
+    token = np.arange(len(step))
+    starts = np.where(step != np.roll(step, 1), token, 0)
+    return np.where(prefill, 0, token - np.maximum.accumulate(starts))

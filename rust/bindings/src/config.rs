@@ -1,0 +1,221 @@
+//! The base types.
+
+use moeplace_core::config::{self, MoEExecMode, PolicyField, RuntimeType, WireEnum, WorkerType};
+use pyo3::exceptions::{PyTypeError, PyUserWarning};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyBytes, PyCFunction, PyDict, PyString, PyTuple};
+
+use crate::arguments::{choice, integer, shown, value_error, wrong_type};
+
+/// The members of `MoEExecMode`, in order. Calling the class would cost more than a placement.
+static MODES: PyOnceLock<[Py<PyAny>; 2]> = PyOnceLock::new();
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    add_enum(
+        module,
+        "RuntimeType",
+        "The engine that serves a model.",
+        Some(RuntimeType::default()),
+    )?;
+    add_enum(module, "WorkerType", "A worker's role.", Some(WorkerType::default()))?;
+    let modes =
+        add_enum::<MoEExecMode>(module, "MoEExecMode", "Whether a call may move experts.", None)?;
+    let members = [modes.getattr("Reuse")?.unbind(), modes.getattr("Refresh")?.unbind()];
+    MODES.get_or_init(module.py(), || members);
+    module.add_class::<AutomaticPlannerPolicy>()
+}
+
+pub fn mode_to_python(py: Python<'_>, mode: MoEExecMode) -> Option<&Py<PyAny>> {
+    Some(&MODES.get(py)?[mode as usize])
+}
+
+#[inline]
+pub fn mode_from_python(value: &Bound<'_, PyAny>) -> PyResult<MoEExecMode> {
+    let is_member =
+        |mode: &&MoEExecMode| mode_to_python(value.py(), **mode).is_some_and(|m| m.is(value));
+    MoEExecMode::MEMBERS
+        .iter()
+        .find(is_member)
+        .map_or_else(|| choice("mode", value), |&mode| Ok(mode))
+}
+
+/// Makes `E` a real `enum.StrEnum`, which has every habit that a `#[pyclass]` enum lacks.
+fn add_enum<'py, E: WireEnum + Send + Sync>(
+    module: &Bound<'py, PyModule>,
+    name: &str,
+    doc: &str,
+    default: Option<E>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = module.py();
+    let members: Vec<_> = E::MEMBERS.iter().map(|m| (format!("{m:?}"), m.wire_name())).collect();
+    let keywords = [("module", "moeplace")].into_py_dict(py)?;
+    let class = py.import("enum")?.getattr("StrEnum")?.call((name, members), Some(&keywords))?;
+    class.setattr("__doc__", doc)?;
+
+    let classmethod = py.import("builtins")?.getattr("classmethod")?;
+    let add_constructor = |name: &'static std::ffi::CStr,
+                           read: fn(&Bound<'_, PyAny>) -> PyResult<E>| {
+        let function = PyCFunction::new_closure(py, Some(name), None, move |args, keywords| {
+            let (class, text) =
+                positional(args, keywords)?.extract::<(Bound<PyAny>, Bound<PyAny>)>()?;
+            class.call1((read(&text)?.wire_name(),)).map(Bound::unbind)
+        })?;
+        class.setattr(name.to_string_lossy(), classmethod.call1((function,))?)
+    };
+    add_constructor(c"from_str", |name| {
+        let text = name.cast::<PyString>().map_err(|_| wrong_type("name", "a str", name))?;
+        E::parse(&text.to_string_lossy()).map_err(value_error)
+    })?;
+    add_constructor(c"from_json", |text| {
+        serde_json::from_str(&json_text(text)?)
+            .map_err(|error| value_error(format!("Invalid {} JSON: {error}", E::KIND)))
+    })?;
+
+    let functools = py.import("functools")?;
+    let to_json = PyCFunction::new_closure(py, Some(c"to_json"), None, |args, keywords| {
+        let (member,) = positional(args, keywords)?.extract::<(Bound<PyAny>,)>()?;
+        serde_json::to_string(&choice::<E>("self", &member)?).map_err(value_error)
+    })?;
+    class.setattr("to_json", functools.call_method1("partialmethod", (to_json,))?)?;
+    if let Some(default) = default {
+        let look_up =
+            py.import("operator")?.call_method1("itemgetter", (format!("{default:?}"),))?;
+        class.setattr("default", classmethod.call1((look_up,))?)?;
+    }
+    module.add(name, &class)?;
+    Ok(class)
+}
+
+fn positional<'a, 'py>(
+    args: &'a Bound<'py, PyTuple>,
+    keywords: Option<&Bound<'py, PyDict>>,
+) -> PyResult<&'a Bound<'py, PyTuple>> {
+    match keywords {
+        Some(keywords) if !keywords.is_empty() => {
+            Err(PyTypeError::new_err("takes no keyword arguments"))
+        }
+        _ => Ok(args),
+    }
+}
+
+/// JSON from a str, or from bytes in any encoding that Python's `json` detects, without its BOM.
+fn json_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    let text: String = if value.is_instance_of::<PyBytes>() {
+        let encoding = value.py().import("json")?.call_method1("detect_encoding", (value,))?;
+        value.call_method1("decode", (encoding,))?.extract()?
+    } else if value.is_instance_of::<PyString>() {
+        value.extract()?
+    } else {
+        return Err(wrong_type("text", "a str or bytes of JSON", value));
+    };
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// How the planner turns free memory into budgets, and budgets into a plan. Immutable.
+#[pyclass(module = "moeplace", frozen, eq, hash)]
+#[derive(PartialEq, Eq, Hash)]
+pub struct AutomaticPlannerPolicy(config::AutomaticPlannerPolicy);
+
+#[pymethods]
+impl AutomaticPlannerPolicy {
+    #[new]
+    #[pyo3(
+        signature = (**fields),
+        text_signature = "(*, device_memory_fallback_bytes=4294967296, \
+            host_memory_fallback_bytes=17179869184, memory_headroom_percent=30, \
+            expert_cache_share_percent=40, device_layer_window=1, max_cached_shards=4, \
+            embedded_mtp_draft_tokens=3, minimum_feedback_tokens=1)"
+    )]
+    fn new(fields: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        Self(config::AutomaticPlannerPolicy::default()).replace(fields)
+    }
+
+    /// A copy with some fields changed.
+    #[pyo3(signature = (**changes))]
+    fn replace(&self, changes: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        let mut policy = self.0;
+        for (name, value) in changes.into_iter().flatten() {
+            let field = PolicyField::named(&name.to_string()).ok_or_else(|| {
+                PyTypeError::new_err(format!("AutomaticPlannerPolicy has no field '{name}'"))
+            })?;
+            let number = integer(field.name, &value)?.ok_or_else(|| field.refuse(&shown(&value)));
+            number.and_then(|number| field.set(&mut policy, number)).map_err(value_error)?;
+        }
+        Ok(Self(policy))
+    }
+
+    /// Every field, as a JSON object.
+    fn to_json(&self) -> PyResult<String> {
+        serde_json::to_string(&self.0).map_err(value_error)
+    }
+
+    /// Reads a JSON object. Missing fields take their defaults; an unknown one gives a warning.
+    #[staticmethod]
+    fn from_json(text: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = text.py();
+        let (policy, unknown) =
+            config::AutomaticPlannerPolicy::from_json(&json_text(text)?).map_err(value_error)?;
+        for name in unknown {
+            let message = format!("ignoring the unknown planner policy field {name:?}");
+            py.import("warnings")?
+                .call_method1("warn", (message, py.get_type::<PyUserWarning>()))?;
+        }
+        Ok(Self(policy))
+    }
+
+    #[pyo3(signature = (**changes))]
+    fn __replace__(&self, changes: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        self.replace(changes)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (String,))> {
+        Ok((py.get_type::<Self>().getattr("from_json")?, (self.to_json()?,)))
+    }
+
+    fn __repr__(&self) -> String {
+        let describe = |field: &PolicyField| format!("{}={}", field.name, field.get(&self.0));
+        let fields: Vec<_> = config::AutomaticPlannerPolicy::FIELDS.iter().map(describe).collect();
+        format!("AutomaticPlannerPolicy({})", fields.join(", "))
+    }
+
+    #[getter]
+    fn device_memory_fallback_bytes(&self) -> u64 {
+        self.0.device_memory_fallback_bytes
+    }
+
+    #[getter]
+    fn host_memory_fallback_bytes(&self) -> u64 {
+        self.0.host_memory_fallback_bytes
+    }
+
+    #[getter]
+    fn memory_headroom_percent(&self) -> u8 {
+        self.0.memory_headroom_percent
+    }
+
+    #[getter]
+    fn expert_cache_share_percent(&self) -> u8 {
+        self.0.expert_cache_share_percent
+    }
+
+    #[getter]
+    fn device_layer_window(&self) -> usize {
+        self.0.device_layer_window
+    }
+
+    #[getter]
+    fn max_cached_shards(&self) -> usize {
+        self.0.max_cached_shards
+    }
+
+    #[getter]
+    fn embedded_mtp_draft_tokens(&self) -> usize {
+        self.0.embedded_mtp_draft_tokens
+    }
+
+    #[getter]
+    fn minimum_feedback_tokens(&self) -> usize {
+        self.0.minimum_feedback_tokens
+    }
+}

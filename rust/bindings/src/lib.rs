@@ -1,0 +1,20 @@
+//! `moeplace._native`: conversion, locking and error mapping around `moeplace-core`.
+
+mod arguments;
+mod arrays;
+mod config;
+mod placement;
+mod replay;
+
+use pyo3::prelude::*;
+
+// `arrays` relies on the GIL to keep other threads from resizing an array that it has borrowed.
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    // rust-numpy would import it at the first call, and panic if that failed.
+    module.py().import("numpy")?;
+    config::register(module)?;
+    placement::register(module)?;
+    replay::register(module)
+}

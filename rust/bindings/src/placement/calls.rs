@@ -1,0 +1,196 @@
+//! The four calls of a serving loop. They keep the GIL: getting it back would take longer.
+
+use moeplace_core::placement::{self, Call, PlacementError, Pool, Prefill, Routing};
+use numpy::PyUntypedArray;
+use pyo3::prelude::*;
+use pyo3::types::PyBool;
+
+use super::result::Placement;
+use super::{ExpertPool, refused};
+use crate::arguments::{check_flat, integer, integers, labels, mask, shown};
+use crate::arrays;
+use crate::config::mode_from_python;
+
+/// A call's `prefill` and `requests`.
+struct Tokens {
+    all_prefill: bool,
+    prefill: Option<Vec<bool>>,
+    requests: Option<Vec<i64>>,
+}
+
+impl Tokens {
+    #[inline]
+    fn read(
+        prefill: Option<&Bound<'_, PyAny>>,
+        requests: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let requests = requests.map(|ids| labels("requests", ids)).transpose()?;
+        let mut tokens = Self { all_prefill: false, prefill: None, requests };
+        if let Some(prefill) = prefill {
+            tokens.read_prefill(prefill)?;
+        }
+        Ok(tokens)
+    }
+
+    fn read_prefill(&mut self, prefill: &Bound<'_, PyAny>) -> PyResult<()> {
+        if let Ok(flag) = prefill.cast::<PyBool>() {
+            self.all_prefill = flag.is_true();
+            return Ok(());
+        }
+        let flags = mask("prefill", prefill)?;
+        if flags.shape.is_empty() {
+            self.all_prefill = flags.values == [true];
+        } else {
+            check_flat("prefill", &flags.shape)?;
+            self.prefill = Some(flags.values);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn with<'a>(&'a self, routing: Routing<'a>) -> Call<'a> {
+        let prefill = self.prefill.as_deref().map_or(Prefill::All(self.all_prefill), Prefill::Each);
+        Call { routing, prefill, requests: self.requests.as_deref() }
+    }
+}
+
+/// The core checks the range; this refuses what it could not be told.
+#[inline]
+fn read_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let index = integer::<i64>("layer", layer)?.and_then(|index| usize::try_from(index).ok());
+    index.ok_or_else(|| {
+        let layers = pool.lock(layer.py()).settings().num_layers;
+        refused(PlacementError::Layer { layer: shown(layer), layers })
+    })
+}
+
+/// Runs `decide` on the locked pool, with the routing and room for its slots.
+#[inline]
+fn answer(
+    pool: &ExpertPool,
+    routing: &Bound<'_, PyUntypedArray>,
+    decide: impl for<'p> FnOnce(
+        &'p mut Pool,
+        Routing<'_>,
+        &mut [i32],
+    ) -> Result<&'p placement::Placement, PlacementError>,
+) -> PyResult<Placement> {
+    let py = routing.py();
+    let mut guard = pool.lock(py);
+    let pool = &mut *guard;
+    let (slots, placement) = arrays::with_routing(routing, |routing| {
+        arrays::new_with(py, routing.shape(), |slots| decide(pool, routing, slots).map_err(refused))
+    })?;
+    let ticket = placement.ticket;
+    // A caller who never sees the loads cannot copy them.
+    Placement::new(slots, placement)
+        .or_else(|error| guard.cancel(ticket).map_err(refused).and(Err(error)))
+}
+
+/// Decides which experts to load for one layer's routing, and where each routed expert is.
+///
+/// `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding. Without a
+/// `mode`, the pool's `refresh_interval` decides. `prefill` is a bool, or one per token. `requests`
+/// is an int per token, for batches whose rows change places.
+#[pyfunction]
+#[pyo3(
+    signature = (pool, layer, routing, mode=None, *, prefill=None, requests=None),
+    text_signature = "(pool, layer, routing, mode=None, *, prefill=False, requests=None)"
+)]
+pub fn place_experts(
+    pool: &Bound<'_, ExpertPool>,
+    layer: &Bound<'_, PyAny>,
+    routing: &Bound<'_, PyAny>,
+    mode: Option<&Bound<'_, PyAny>>,
+    prefill: Option<&Bound<'_, PyAny>>,
+    requests: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Placement> {
+    let layer = read_layer(pool.get(), layer)?;
+    let mode = mode.map(mode_from_python).transpose()?;
+    let tokens = Tokens::read(prefill, requests)?;
+    answer(pool.get(), &integers("routing", routing)?, |pool, routing, slots| {
+        pool.place(layer, &tokens.with(routing), mode, slots)
+    })
+}
+
+/// Takes a finished step's routing, `[tokens, layers, top_k]`, and decides what to load for the next.
+///
+/// For engines that cannot call out inside a forward pass, but can compute an absent expert.
+/// `max_loads` covers the whole step.
+#[pyfunction]
+#[pyo3(
+    signature = (pool, routing, mode=None, *, prefill=None, requests=None),
+    text_signature = "(pool, routing, mode=None, *, prefill=False, requests=None)"
+)]
+pub fn place_step(
+    pool: &Bound<'_, ExpertPool>,
+    routing: &Bound<'_, PyAny>,
+    mode: Option<&Bound<'_, PyAny>>,
+    prefill: Option<&Bound<'_, PyAny>>,
+    requests: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Placement> {
+    let mode = mode.map(mode_from_python).transpose()?;
+    let tokens = Tokens::read(prefill, requests)?;
+    answer(pool.get(), &integers("routing", routing)?, |pool, routing, slots| {
+        pool.place_step(&tokens.with(routing), mode, slots)
+    })
+}
+
+/// Loads the `likely` experts of a layer, best guess first, before they are routed.
+///
+/// It ignores the schedule, is not a use, and evicts nothing that the latest `in_flight` calls use.
+#[pyfunction]
+pub fn prefetch_experts(
+    pool: &Bound<'_, ExpertPool>,
+    layer: &Bound<'_, PyAny>,
+    likely: &Bound<'_, PyAny>,
+) -> PyResult<Placement> {
+    let layer = read_layer(pool.get(), layer)?;
+    answer(pool.get(), &integers("likely", likely)?, |pool, likely, slots| {
+        pool.prefetch(layer, &likely, slots)
+    })
+}
+
+/// Gives every routed expert a slot, in as many waves as that takes.
+///
+/// For engines that compute only from slots. Run the waves in order: copy a wave's `loads`, then
+/// compute the ids whose `slots` are not -1. Each routed expert is in exactly one wave.
+#[pyfunction]
+#[pyo3(
+    signature = (pool, layer, routing, *, prefill=None, requests=None),
+    text_signature = "(pool, layer, routing, *, prefill=False, requests=None)"
+)]
+pub fn place_waves(
+    pool: &Bound<'_, ExpertPool>,
+    layer: &Bound<'_, PyAny>,
+    routing: &Bound<'_, PyAny>,
+    prefill: Option<&Bound<'_, PyAny>>,
+    requests: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Vec<Placement>> {
+    let py = pool.py();
+    let layer = read_layer(pool.get(), layer)?;
+    let tokens = Tokens::read(prefill, requests)?;
+    let routing = integers("routing", routing)?;
+    let mut pool = pool.get().lock(py);
+    arrays::with_routing(&routing, |routing| {
+        let mut waves = pool.place_waves(layer, &tokens.with(routing)).map_err(refused)?;
+        let count = waves.placements.len();
+        let wrap = |wave| {
+            let (slots, ()) = arrays::new_with(py, routing.shape(), |slots| {
+                waves.write_slots(wave, slots);
+                Ok(())
+            })?;
+            Placement::new(slots, &waves.placements[wave])
+        };
+        let wrapped: PyResult<Vec<_>> = (0..count).map(wrap).collect();
+        if wrapped.is_err() {
+            // A caller who never sees the loads cannot copy them.
+            waves
+                .placements
+                .iter()
+                .try_for_each(|wave| pool.cancel(wave.ticket))
+                .map_err(refused)?;
+        }
+        wrapped
+    })
+}

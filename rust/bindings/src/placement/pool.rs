@@ -1,0 +1,180 @@
+//! `ExpertPool`.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use moeplace_core::config::WireEnum;
+use moeplace_core::placement::{Pool, PoolSettings, Slots};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+
+use super::refused;
+use super::result::{Placement, rows};
+use super::stats::PoolStats;
+use crate::arguments::{choice, count, mask, value_error};
+use crate::arrays;
+
+type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+/// Slots in fast memory for a model's experts, and the policy that fills them.
+///
+/// Give either `slots`, which all layers share, or `slots_per_layer` (an int, or one per layer),
+/// whose slot ids are local to the layer. `initial` and `pinned` are bool `[layers, experts]`; copy
+/// `residents()` into your buffer before the first call.
+#[pyclass(module = "moeplace", frozen, weakref)]
+pub struct ExpertPool(Mutex<Pool>);
+
+impl ExpertPool {
+    /// Waits for the pool. Run no Python code while holding it: that code could call the pool.
+    #[inline]
+    pub fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Pool> {
+        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn read_slots(slots: Given, per_layer: Given) -> PyResult<Slots> {
+    const PER_LAYER: &str = "slots_per_layer";
+    match (slots, per_layer) {
+        (Some(slots), None) => Ok(Slots::Shared(count("slots", slots)?)),
+        (None, Some(counts)) if counts.len().is_ok() => {
+            let counts = counts.try_iter()?.map(|slots| count(PER_LAYER, &slots?));
+            Ok(Slots::ByLayer(counts.collect::<PyResult<_>>()?))
+        }
+        (None, Some(slots)) => Ok(Slots::EachLayer(count(PER_LAYER, slots)?)),
+        (None, None) => Err(value_error("give slots or slots_per_layer")),
+        (Some(_), Some(_)) => Err(value_error("give slots or slots_per_layer, not both")),
+    }
+}
+
+#[pymethods]
+impl ExpertPool {
+    #[new]
+    #[pyo3(
+        signature = (
+            num_layers, num_experts, *, slots=None, slots_per_layer=None, policy=None, on_miss=None,
+            max_loads=None, refresh_interval=None, in_flight=None, initial=None, pinned=None
+        ),
+        text_signature = "(num_layers, num_experts, *, slots=None, slots_per_layer=None, \
+            policy='lru', on_miss='load', max_loads=None, refresh_interval=1, in_flight=1, \
+            initial=None, pinned=None)"
+    )]
+    #[allow(clippy::too_many_arguments, reason = "Python keywords")]
+    fn new(
+        num_layers: &Bound<'_, PyAny>,
+        num_experts: &Bound<'_, PyAny>,
+        slots: Given,
+        slots_per_layer: Given,
+        policy: Given,
+        on_miss: Given,
+        max_loads: Given,
+        refresh_interval: Given,
+        in_flight: Given,
+        initial: Given,
+        pinned: Given,
+    ) -> PyResult<Self> {
+        let defaults = PoolSettings::new(
+            count("num_layers", num_layers)?,
+            count("num_experts", num_experts)?,
+            read_slots(slots, slots_per_layer)?,
+        );
+        let settings = PoolSettings {
+            policy: policy.map_or(Ok(defaults.policy), |name| choice("policy", name))?,
+            on_miss: on_miss.map_or(Ok(defaults.on_miss), |name| choice("on_miss", name))?,
+            max_loads: max_loads.map(|loads| count("max_loads", loads)).transpose()?,
+            refresh_interval: refresh_interval
+                .map_or(Ok(defaults.refresh_interval), |calls| count("refresh_interval", calls))?,
+            in_flight: in_flight
+                .map_or(Ok(defaults.in_flight), |calls| count("in_flight", calls))?,
+            initial: initial.map(|experts| mask("initial", experts)).transpose()?,
+            pinned: pinned.map(|experts| mask("pinned", experts)).transpose()?,
+            ..defaults
+        };
+        Ok(Self(Mutex::new(Pool::new(settings).map_err(refused)?)))
+    }
+
+    /// Layers that have routed experts.
+    #[getter]
+    fn num_layers(&self, py: Python<'_>) -> usize {
+        self.lock(py).settings().num_layers
+    }
+
+    /// Routed experts in each layer.
+    #[getter]
+    fn num_experts(&self, py: Python<'_>) -> usize {
+        self.lock(py).settings().num_experts
+    }
+
+    /// How many slots all layers share, or None if each has its own.
+    #[getter]
+    fn slots(&self, py: Python<'_>) -> Option<usize> {
+        match self.lock(py).settings().slots {
+            Slots::Shared(slots) => Some(slots),
+            _ => None,
+        }
+    }
+
+    /// A list of each layer's number of slots, or None if they share them.
+    #[getter]
+    fn slots_per_layer(&self, py: Python<'_>) -> Option<Vec<usize>> {
+        let pool = self.lock(py);
+        match &pool.settings().slots {
+            Slots::Shared(_) => None,
+            Slots::EachLayer(slots) => Some(vec![*slots; pool.settings().num_layers]),
+            Slots::ByLayer(slots) => Some(slots.clone()),
+        }
+    }
+
+    /// The policy's name.
+    #[getter]
+    fn policy(&self, py: Python<'_>) -> &'static str {
+        self.lock(py).settings().policy.wire_name()
+    }
+
+    /// The resident experts: int32 rows (layer, expert, slot), in (layer, expert) order.
+    fn residents<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let residents = self.lock(py).residents();
+        rows(py, residents.as_flattened())
+    }
+
+    /// Each expert's slot: int32 `[layers, experts]`, with -1 where it has none.
+    fn slot_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let pool = self.lock(py);
+        arrays::new_from(
+            py,
+            &[pool.settings().num_layers, pool.settings().num_experts],
+            pool.slot_map(),
+        )
+    }
+
+    /// Says that a placement's copies did not finish: the slots of its loads become empty, unless
+    /// they were loaded again since.
+    fn cancel(&self, py: Python<'_>, placement: &Placement) -> PyResult<()> {
+        self.lock(py).cancel(placement.ticket).map_err(refused)
+    }
+
+    /// Empties every slot. The policy keeps what it learned.
+    fn clear(&self, py: Python<'_>) {
+        self.lock(py).clear();
+    }
+
+    /// Makes each layer's next decode call a refresh, as when a new diffusion block starts.
+    fn restart_schedule(&self, py: Python<'_>) {
+        self.lock(py).restart_schedule();
+    }
+
+    /// A frozen snapshot of the counters.
+    fn stats(&self, py: Python<'_>) -> PyResult<Py<PoolStats>> {
+        let stats = self.lock(py).stats();
+        PoolStats::create(py, stats)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> String {
+        let pool = self.lock(py);
+        let PoolSettings { num_layers, num_experts, slots, policy, .. } = pool.settings();
+        let slots = match slots {
+            Slots::Shared(slots) => format!("slots={slots}"),
+            Slots::EachLayer(slots) => format!("slots_per_layer={slots}"),
+            Slots::ByLayer(slots) => format!("slots_per_layer={slots:?}"),
+        };
+        format!("ExpertPool({num_layers}, {num_experts}, {slots}, policy='{policy}')")
+    }
+}

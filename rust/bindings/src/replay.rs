@@ -1,0 +1,151 @@
+//! `simulate`'s loop and its result.
+
+use moeplace_core::placement::{Isa, PoolSettings, Slots};
+use moeplace_core::replay::{Replay, ReplayResult, Trace};
+use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::arguments::{count, integers, value_error};
+use crate::arrays;
+use crate::placement::{ExpertPool, refused};
+
+/// How much is replayed between two looks for Ctrl-C: some tens of milliseconds.
+const IDS_PER_STRETCH: usize = 1 << 18;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<SimulationResult>()?;
+    module.add_function(wrap_pyfunction!(checked_ids, module)?)?;
+    module.add_function(wrap_pyfunction!(replay, module)?)
+}
+
+/// What a replay counted over its decode steps, summed over layers.
+#[pyclass(module = "moeplace", frozen, eq)]
+#[derive(PartialEq)]
+pub struct SimulationResult(ReplayResult);
+
+#[pymethods]
+impl SimulationResult {
+    /// Decode tokens.
+    #[getter]
+    fn tokens(&self) -> u64 {
+        self.0.tokens
+    }
+
+    /// Routed experts that had a slot.
+    #[getter]
+    fn hits(&self) -> u64 {
+        self.0.hits
+    }
+
+    /// Routed experts that were loaded.
+    #[getter]
+    fn loads(&self) -> u64 {
+        self.0.loads
+    }
+
+    /// Routed experts left without a slot.
+    #[getter]
+    fn unplaced(&self) -> u64 {
+        self.0.unplaced
+    }
+
+    /// Loads for each decode token.
+    #[getter]
+    fn loads_per_token(&self) -> f64 {
+        self.0.loads_per_token()
+    }
+
+    /// Loads and unplaced experts for each decode token. Rank policies by this.
+    #[getter]
+    fn misses_per_token(&self) -> f64 {
+        self.0.misses_per_token()
+    }
+
+    /// The fraction of routed experts that were hits.
+    #[getter]
+    fn hit_rate(&self) -> f64 {
+        self.0.hit_rate()
+    }
+
+    /// The fraction of decode tokens whose step had only hits.
+    #[getter]
+    fn stall_free_tokens(&self) -> f64 {
+        self.0.stall_free_tokens()
+    }
+
+    /// Every attribute by name.
+    fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let ReplayResult { tokens, hits, loads, unplaced, .. } = self.0;
+        let counts = [("tokens", tokens), ("hits", hits), ("loads", loads), ("unplaced", unplaced)];
+        let all = counts.into_py_dict(py)?;
+        all.set_item("loads_per_token", self.loads_per_token())?;
+        all.set_item("misses_per_token", self.misses_per_token())?;
+        all.set_item("hit_rate", self.hit_rate())?;
+        all.set_item("stall_free_tokens", self.stall_free_tokens())?;
+        Ok(all)
+    }
+
+    fn __repr__(&self) -> String {
+        let ReplayResult { tokens, loads, unplaced, .. } = self.0;
+        let hit_rate = self.hit_rate();
+        format!(
+            "<SimulationResult: {tokens} tokens, {loads} loads, {unplaced} unplaced, hit rate {hit_rate:.3}>"
+        )
+    }
+}
+
+/// An int32 copy of `experts`, in which every id is below `num_experts` or is -1.
+#[pyfunction]
+fn checked_ids<'py>(
+    experts: &Bound<'py, PyAny>,
+    num_experts: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = experts.py();
+    let num_experts = count("num_experts", num_experts)?;
+    PoolSettings::new(1, num_experts, Slots::Shared(0)).check().map_err(refused)?;
+    arrays::with_routing(&integers("experts", experts)?, |ids| {
+        let copy = |out: &mut [i32]| {
+            ids.copy_checked("experts", num_experts, Isa::detect(), out).map_err(refused)
+        };
+        Ok(arrays::new_with(py, ids.shape(), copy)?.0)
+    })
+}
+
+/// Replays a trace's arrays through a new pool that is made from `keywords`.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
+fn replay(
+    experts: PyReadonlyArray3<'_, i32>,
+    num_experts: usize,
+    step: PyReadonlyArray1<'_, i64>,
+    request: PyReadonlyArray1<'_, i64>,
+    prefill: PyReadonlyArray1<'_, bool>,
+    keywords: &Bound<'_, PyDict>,
+) -> PyResult<SimulationResult> {
+    let py = keywords.py();
+    let (tokens, layers, top_k) = experts.as_array().dim();
+    if !experts.is_c_contiguous() {
+        return Err(value_error("experts must be in C order"));
+    }
+    let shape = [tokens, layers, top_k];
+    let trace = Trace::new(
+        experts.as_slice()?,
+        shape,
+        step.as_slice()?,
+        request.as_slice()?,
+        prefill.as_slice()?,
+    );
+    // Going through the class leaves one reader of its keywords.
+    let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(keywords))?;
+    let settings = model.cast::<ExpertPool>()?.get().lock(py).settings().clone();
+    drop(model);
+
+    let mut replay = py.detach(|| Replay::new(trace?, settings)).map_err(refused)?;
+    loop {
+        if let Some(result) = py.detach(|| replay.advance(IDS_PER_STRETCH)).map_err(refused)? {
+            return Ok(SimulationResult(result));
+        }
+        py.check_signals()?;
+    }
+}

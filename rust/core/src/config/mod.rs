@@ -1,0 +1,10 @@
+//! The base types: named choices and the planner's policy.
+
+mod kinds;
+mod planner_policy;
+mod wire;
+
+pub use kinds::{MoEExecMode, RuntimeType, WorkerType};
+pub use planner_policy::{AutomaticPlannerPolicy, PolicyError, PolicyField};
+pub(crate) use wire::wire_enum;
+pub use wire::{UnknownName, WireEnum};

@@ -1,0 +1,41 @@
+//! Which expert sits in which slot.
+//!
+//! A [`Pool`] keeps the rules that hold for every policy: what a call protects, which slot a load
+//! takes, and what is counted. A policy only orders the experts that may be evicted.
+//!
+//! ```
+//! use moeplace_core::placement::{Call, Pool, PoolSettings, Routing, Slots};
+//!
+//! let mut pool = Pool::new(PoolSettings::new(1, 8, Slots::Shared(2)))?;
+//! let mut slots = [0; 2];
+//! let call = Call::decode(Routing::new(&[5, 3][..], &[2]));
+//! let placement = pool.place(0, &call, None, &mut slots)?;
+//! assert_eq!(placement.loads, [[0, 5, 0], [0, 3, 1]]);
+//! assert_eq!(slots, [0, 1]);
+//! # Ok::<(), moeplace_core::placement::PlacementError>(())
+//! ```
+
+mod call;
+mod demand;
+mod error;
+mod isa;
+mod memory;
+pub(crate) mod policy;
+mod pool;
+mod routing;
+mod scan;
+mod settings;
+mod stats;
+pub(crate) mod table;
+
+pub(crate) use call::one_per_token;
+pub use call::{Call, Placement, Prefill, Row, Ticket};
+pub use error::PlacementError;
+pub use isa::Isa;
+pub(crate) use memory::filled;
+pub use pool::{Pool, Waves};
+pub use routing::{Ids, Routing};
+pub use settings::{
+    MAX_EXPERTS, MAX_IN_FLIGHT, MAX_SLOTS, Mask, OnMiss, PolicyKind, PoolSettings, Slots,
+};
+pub use stats::{Counters, LayerStats, Stats};

@@ -1,0 +1,31 @@
+//! When each expert was last routed.
+
+use super::{Key, PlacementError};
+use crate::placement::memory::collected;
+
+/// A total order on experts, resident or not. Those never routed are oldest, lowest key first.
+pub(super) struct Recency {
+    /// By key; all differ, and all are below `clock`.
+    stamps: Vec<u64>,
+    clock: u64,
+}
+
+impl Recency {
+    pub fn new(keys: usize) -> Result<Self, PlacementError> {
+        Ok(Self { stamps: collected((0..keys).map(|key| key as u64))?, clock: keys as u64 })
+    }
+
+    #[inline]
+    pub fn stamp(&self, key: Key) -> u64 {
+        self.stamps[key as usize]
+    }
+
+    /// Makes `keys` the most recent, the first of them oldest.
+    #[inline]
+    pub fn touch(&mut self, keys: &[Key]) {
+        for (stamp, &key) in (self.clock..).zip(keys) {
+            self.stamps[key as usize] = stamp;
+        }
+        self.clock += keys.len() as u64;
+    }
+}

@@ -1,0 +1,114 @@
+//! The `tide` policy: each refresh targets the call's most-routed experts.
+
+use std::cmp::Reverse;
+
+use super::lru::Lru;
+use super::{Key, PlacementError, Policy, Seen, Table};
+use crate::placement::memory::reserved;
+
+/// A routed expert's place in the contest for a slot; the lowest wins. From the top bit down: most
+/// routed, resident, lowest key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Standing(u64);
+
+impl Standing {
+    const ABSENT: u64 = 1 << 31;
+
+    fn new(key: Key, count: u32, resident: bool) -> Self {
+        let absent = if resident { 0 } else { Self::ABSENT };
+        Self((u64::from(!count) << 32) | absent | u64::from(key))
+    }
+
+    fn key(self) -> Key {
+        (self.0 % Self::ABSENT) as Key
+    }
+
+    fn is_absent(self) -> bool {
+        self.0 & Self::ABSENT != 0
+    }
+}
+
+pub(super) struct Tide {
+    /// Orders the residents that a call does not route.
+    lru: Lru,
+    /// Scratch.
+    contest: Vec<Standing>,
+    /// During a call: routed residents outside the target, by layer, each layer's next victim last.
+    outvoted: Vec<Key>,
+}
+
+impl Tide {
+    pub fn new(table: &Table) -> Result<Self, PlacementError> {
+        Ok(Self {
+            lru: Lru::new(table)?,
+            contest: reserved(table.experts)?,
+            outvoted: reserved(table.experts)?,
+        })
+    }
+}
+
+/// Moves the standings for which `keep` holds to the front, and returns them.
+fn gather(standings: &mut [Standing], keep: impl Fn(Standing) -> bool) -> &mut [Standing] {
+    let mut len = 0;
+    for at in 0..standings.len() {
+        standings[len] = standings[at];
+        len += usize::from(keep(standings[at]));
+    }
+    &mut standings[..len]
+}
+
+impl Policy for Tide {
+    fn needs_counts(&self) -> bool {
+        true
+    }
+
+    fn withdraw(&mut self, table: &Table, layer: usize, keys: &[Key]) {
+        self.lru.withdraw(table, layer, keys);
+    }
+
+    fn nominate(&mut self, table: &Table, seen: &Seen<'_>, wanted: &mut Vec<Key>) {
+        let standing =
+            |&key: &Key| Standing::new(key, seen.counts[key as usize], table.is_resident(key));
+        self.contest.clear();
+        self.contest.extend(seen.keys.iter().map(standing));
+        if table.has_pins() {
+            self.contest.retain(|standing| !table.is_pinned(standing.key()));
+            wanted.extend(
+                seen.keys.iter().filter(|&&key| table.is_pinned(key) && !table.is_resident(key)),
+            );
+        }
+        let size = table.unpinned_slots(seen.layer).min(self.contest.len());
+        if size < self.contest.len() {
+            self.contest.select_nth_unstable(size);
+        }
+        let (target, rest) = self.contest.split_at_mut(size);
+
+        let promoted = gather(target, Standing::is_absent);
+        promoted.sort_unstable();
+        wanted.extend(promoted.iter().map(|standing| standing.key()));
+
+        let outvoted = gather(rest, |standing| !standing.is_absent());
+        outvoted.sort_unstable_by_key(|standing| {
+            let key = standing.key();
+            Reverse((seen.counts[key as usize], self.lru.recency.stamp(key)))
+        });
+        self.outvoted.extend(outvoted.iter().map(|standing| standing.key()));
+    }
+
+    fn observe(&mut self, table: &Table, seen: &Seen<'_>) {
+        self.lru.observe(table, seen);
+    }
+
+    fn take_victim(&mut self, table: &Table, layer: usize) -> Option<Key> {
+        self.lru.take_victim(table, layer).or_else(|| {
+            let keys = table.layer_keys(layer);
+            let at = self.outvoted.iter().rposition(|key| keys.contains(key))?;
+            Some(self.outvoted.remove(at))
+        })
+    }
+
+    fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
+        self.outvoted.clear();
+        self.lru.offer(table, layer, keys);
+    }
+}

@@ -1,0 +1,150 @@
+//! The pool: its state, and what can be done to it between calls.
+
+mod loading;
+mod place;
+mod prefetch;
+mod step;
+mod waves;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use waves::Waves;
+
+use super::demand::Demand;
+use super::memory::{filled, reserved};
+use super::policy::{self, Policy};
+use super::table::{Key, Slot, Table};
+use super::{Isa, LayerStats, Placement, PlacementError, PoolSettings, Row, Stats, Ticket};
+use crate::config::MoEExecMode;
+
+/// Slots for a model's experts, and the policy that fills them.
+pub struct Pool {
+    settings: PoolSettings,
+    isa: Isa,
+    table: Table,
+    policy: Box<dyn Policy>,
+    /// The number of the latest call, from 1. Waves and steps count; prefetches do not.
+    now: u64,
+    /// By layer: decode calls since the schedule last restarted.
+    decode_calls: Vec<u64>,
+    stats: Vec<LayerStats>,
+    /// The latest answer. It and the rest are reused, so that calls do not allocate.
+    placement: Placement,
+    demand: Demand,
+    /// The misses to load, in order.
+    wanted: Vec<Key>,
+    /// Room to sort `wanted` in.
+    ranking: Vec<(u64, u32, Key)>,
+    /// Victims that were taken from the policy but not evicted.
+    spared: Vec<Key>,
+    /// One layer's ids out of a step's.
+    layer_ids: Vec<i32>,
+}
+
+impl Pool {
+    /// A pool that holds the initial and pinned experts of `settings`.
+    pub fn new(settings: PoolSettings) -> Result<Self, PlacementError> {
+        Self::with_isa(settings, Isa::detect())
+    }
+
+    /// Like [`Self::new`], with a chosen instruction set.
+    pub fn with_isa(settings: PoolSettings, isa: Isa) -> Result<Self, PlacementError> {
+        let table = Table::new(&settings)?;
+        let policy = policy::build(settings.policy, &table)?;
+        Self::assemble(settings, isa, table, policy)
+    }
+
+    /// A pool around a `policy` that has no candidates yet.
+    fn assemble(
+        settings: PoolSettings,
+        isa: Isa,
+        table: Table,
+        mut policy: Box<dyn Policy>,
+    ) -> Result<Self, PlacementError> {
+        static POOLS: AtomicU64 = AtomicU64::new(0);
+        let mut wanted = reserved(table.experts)?;
+        for layer in 0..table.layers {
+            wanted.clear();
+            wanted.extend(table.layer_keys(layer));
+            policy.offer(&table, layer, &wanted);
+        }
+        Ok(Self {
+            now: 0,
+            decode_calls: filled(0, table.layers)?,
+            stats: filled(LayerStats::default(), table.layers)?,
+            placement: Placement {
+                loads: reserved(table.experts)?,
+                evicted: reserved(table.experts)?,
+                unplaced: reserved(table.experts)?,
+                hits: 0,
+                mode: MoEExecMode::Reuse,
+                ticket: Ticket { pool: POOLS.fetch_add(1, Ordering::Relaxed), serial: 0 },
+            },
+            demand: Demand::new(&table, policy.needs_counts())?,
+            wanted,
+            ranking: reserved(table.experts)?,
+            spared: reserved(table.experts)?,
+            layer_ids: Vec::new(),
+            settings,
+            isa,
+            table,
+            policy,
+        })
+    }
+
+    /// What the pool was built from.
+    pub fn settings(&self) -> &PoolSettings {
+        &self.settings
+    }
+
+    /// Every resident expert, in (layer, expert) order.
+    pub fn residents(&self) -> Vec<Row> {
+        let row = |key| Some(self.table.row(key, self.table.slot(key)?));
+        (0..self.table.key_count() as Key).filter_map(row).collect()
+    }
+
+    /// Each expert's slot as `[layers, experts]`, with -1 where it has none.
+    pub fn slot_map(&self) -> &[i32] {
+        self.table.slot_map()
+    }
+
+    /// A snapshot of the counters.
+    pub fn stats(&self) -> Stats {
+        Stats::of(&self.stats)
+    }
+
+    /// Empties the slots that a placement loaded, except those that were loaded again since.
+    pub fn cancel(&mut self, ticket: Ticket) -> Result<(), PlacementError> {
+        if ticket.pool != self.placement.ticket.pool {
+            return Err(PlacementError::ForeignPlacement);
+        }
+        self.vacate_where(|slot| slot.loaded_by == ticket.serial);
+        Ok(())
+    }
+
+    /// Empties every slot. The policy keeps what it learned.
+    pub fn clear(&mut self) {
+        self.vacate_where(|_| true);
+    }
+
+    /// Makes each layer's next decode call a refresh.
+    pub fn restart_schedule(&mut self) {
+        self.decode_calls.fill(0);
+    }
+
+    fn vacate_where(&mut self, chosen: impl Fn(&Slot) -> bool) {
+        for region in 0..self.table.region_count() {
+            for slot in 0..self.table.regions[region].slots.len() {
+                if chosen(&self.table.regions[region].slots[slot]) {
+                    self.vacate(region, slot);
+                }
+            }
+        }
+    }
+
+    fn vacate(&mut self, region: usize, slot: usize) -> Option<Key> {
+        let key = self.table.vacate(region, slot)?;
+        self.policy.withdraw(&self.table, self.table.layer_of(key), &[key]);
+        Some(key)
+    }
+}

@@ -1,0 +1,113 @@
+//! Serving a call in several rounds, for engines that compute only from slots.
+
+use super::Pool;
+use super::loading::Terms;
+use crate::config::MoEExecMode;
+use crate::placement::memory::filled;
+use crate::placement::policy::push_misses;
+use crate::placement::table::{ABSENT, Key};
+use crate::placement::{Call, Isa, Placement, PlacementError, PolicyKind, scan};
+
+/// The rounds of one call. Each routed expert has a slot in exactly one.
+#[derive(Debug)]
+pub struct Waves {
+    /// The rounds, in the order to run them.
+    pub placements: Vec<Placement>,
+    /// By round: its experts and their slots.
+    members: Vec<Vec<(usize, i32)>>,
+    ids: Vec<i32>,
+    /// By expert; all [`ABSENT`] between uses.
+    slot_of: Vec<i32>,
+    isa: Isa,
+}
+
+impl Waves {
+    /// Writes each routed id's slot in round `wave` to `slots`; -1 if it is in another round.
+    ///
+    /// # Panics
+    /// If there is no such round, or `slots` is not as long as the routing.
+    pub fn write_slots(&mut self, wave: usize, slots: &mut [i32]) {
+        for &(expert, slot) in &self.members[wave] {
+            self.slot_of[expert] = slot;
+        }
+        slots.copy_from_slice(&self.ids);
+        scan::look_up(self.isa, &self.slot_of, slots);
+        for &(expert, _) in &self.members[wave] {
+            self.slot_of[expert] = ABSENT;
+        }
+    }
+}
+
+impl Pool {
+    /// Gives every routed expert a slot, in as many rounds as that takes; the first has all that
+    /// are resident. This is one refresh, which ignores `max_loads`.
+    ///
+    /// Each round is a call for `in_flight`. When earlier calls hold every slot, a round is empty.
+    pub fn place_waves(&mut self, layer: usize, call: &Call<'_>) -> Result<Waves, PlacementError> {
+        let mut ids = filled(0, call.routing.count())?;
+        let slot_of = filled(ABSENT, self.table.experts)?;
+        let read = self.read(layer, call, &mut ids)?;
+        self.wanted.clear();
+        push_misses(&self.table, &self.demand.keys, &mut self.wanted);
+        self.check_servable(layer)?;
+
+        let prefill = call.prefill.is_all();
+        self.placement.mode = self.schedule(layer, prefill, Some(MoEExecMode::Refresh));
+        self.show(&read, call, false);
+        let (base, region) = (self.table.layer_keys(layer).start, self.table.region_of(layer));
+        let mut waves = Waves { placements: vec![], members: vec![], ids, slot_of, isa: self.isa };
+        let mut budget = usize::MAX;
+        if !self.has_room_for_wanted(region) {
+            // The last round stays resident, so the worthiest go last. Pinned experts go after
+            // them, as they never give their slots back.
+            self.sort_wanted(|pinned, worth| if pinned { u64::MAX } else { worth });
+            // Leave slots for the rounds that overlap this one.
+            budget = self.table.unpinned_slots(region).max(1).div_ceil(self.settings.in_flight);
+        }
+
+        // The demand's keys not yet served; those that are resident form the next round.
+        let mut waiting = self.demand.keys.clone();
+        while waves.placements.is_empty() || !waiting.is_empty() {
+            self.begin_call();
+            self.load_wanted(Terms::forced(budget, prefill));
+            self.wanted.drain(..self.placement.loads.len());
+            self.demand.clear();
+            self.demand.keys.extend(waiting.extract_if(.., |key| self.table.is_resident(*key)));
+            self.settle(layer, 0..self.demand.keys.len(), prefill);
+            self.offer_spared();
+            let member = |&key: &Key| ((key - base) as usize, self.table.slot_map()[key as usize]);
+            waves.members.push(self.demand.keys.iter().map(member).collect());
+            waves.placements.push(self.placement.clone());
+        }
+        Ok(waves)
+    }
+
+    /// Refuses a call with a miss that no round could load.
+    fn check_servable(&self, layer: usize) -> Result<(), PlacementError> {
+        let region = self.table.region_of(layer);
+        let slots = &self.table.regions[region].slots;
+        let all_pinned = self.table.unpinned_slots(region) == 0
+            && slots.iter().all(|slot| slot.holder.is_some_and(|key| self.table.is_pinned(key)));
+        let reason = match self.settings.policy {
+            PolicyKind::Static => "policy 'static' never loads",
+            _ if slots.is_empty() => "the layer has no slots",
+            _ if all_pinned => "every slot holds a pinned expert",
+            _ => return Ok(()),
+        };
+        self.wanted.first().map_or(Ok(()), |&key| {
+            let expert = key as usize % self.table.experts;
+            Err(PlacementError::Unservable { layer, expert, reason })
+        })
+    }
+
+    /// Whether the next call can load all of `wanted`.
+    fn has_room_for_wanted(&self, region: usize) -> bool {
+        let must_stay =
+            |key: Key| self.demand.counts[key as usize] > 0 || self.table.is_pinned(key);
+        let usable = self.table.regions[region]
+            .slots
+            .iter()
+            .filter(|slot| slot.busy_until <= self.now + 1 && !slot.holder.is_some_and(must_stay));
+        usable.take(self.wanted.len()).count() == self.wanted.len()
+    }
+}

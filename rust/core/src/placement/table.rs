@@ -1,0 +1,222 @@
+//! What each slot holds. The table decides nothing.
+
+use std::ops::Range;
+
+use super::memory::{filled, reserved};
+use super::{Mask, PlacementError, PoolSettings, Row};
+
+/// An expert of a layer: `layer * experts + expert`.
+pub(crate) type Key = u32;
+
+/// The slot of an expert that has none.
+pub(crate) const ABSENT: i32 = -1;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Slot {
+    pub holder: Option<Key>,
+    /// The holder was prefetched, and has not been routed since.
+    pub prefetched: bool,
+    /// The first call that may reuse the slot. It outlasts the holder, because a kernel may still
+    /// be reading a slot that was cancelled or cleared.
+    pub busy_until: u64,
+    /// The serial of the placement that loaded the holder.
+    pub loaded_by: u64,
+}
+
+/// Slots that some layers share: all layers, or one.
+#[derive(Debug)]
+pub(super) struct Region {
+    pub slots: Vec<Slot>,
+    /// How many slots have no holder.
+    free: usize,
+    /// No slot below this one is free.
+    lowest_free: usize,
+    /// Pinned experts, resident or not. Never more than there are slots.
+    pub pinned: usize,
+}
+
+impl Region {
+    /// The lowest free slot that call `now` may use.
+    #[inline]
+    pub fn free_slot(&mut self, now: u64) -> Option<usize> {
+        if self.free == 0 {
+            return None;
+        }
+        let is_free = |&slot: &usize| self.slots[slot].holder.is_none();
+        let mut free =
+            (self.lowest_free..self.slots.len()).filter(is_free).take(self.free).peekable();
+        self.lowest_free = *free.peek()?;
+        free.find(|&slot| self.slots[slot].busy_until <= now)
+    }
+}
+
+/// The map from experts to slots, and back.
+#[derive(Debug)]
+pub(crate) struct Table {
+    pub layers: usize,
+    pub experts: usize,
+    shared: bool,
+    /// By key: the slot within the key's region, or [`ABSENT`].
+    slot_of: Vec<i32>,
+    /// By key; empty if nothing is pinned.
+    pinned: Vec<bool>,
+    pub(super) regions: Vec<Region>,
+}
+
+impl Table {
+    /// Holds the initial and pinned experts, in key order.
+    pub(super) fn new(settings: &PoolSettings) -> Result<Self, PlacementError> {
+        settings.check()?;
+        let (layers, experts) = (settings.num_layers, settings.num_experts);
+        let capacities = settings.slots.capacities(layers)?;
+        let mut table = Self {
+            layers,
+            experts,
+            shared: settings.slots.is_shared(),
+            slot_of: filled(ABSENT, layers * experts)?,
+            pinned: settings.pinned.as_ref().map(|mask| mask.values.clone()).unwrap_or_default(),
+            regions: reserved(capacities.len())?,
+        };
+        let has = |mask: &Option<Mask>, key| mask.as_ref().is_some_and(|m| m.values[key as usize]);
+        for (region, capacity) in capacities.into_iter().enumerate() {
+            let keys = table.region_keys(region);
+            let pinned = keys.clone().filter(|&key| table.is_pinned(key)).count();
+            let first =
+                keys.filter(|&key| has(&settings.initial, key) || has(&settings.pinned, key));
+            table.check_room(region, capacity, "pinned holds", pinned)?;
+            let masks = if pinned == 0 { "initial holds" } else { "initial and pinned hold" };
+            table.check_room(region, capacity, masks, first.clone().count())?;
+            let slots = filled(Slot::default(), capacity)?;
+            table.regions.push(Region { slots, free: capacity, lowest_free: 0, pinned });
+            for (slot, key) in first.enumerate() {
+                table.fill(region, slot, key, 0);
+            }
+        }
+        Ok(table)
+    }
+
+    fn check_room(
+        &self,
+        region: usize,
+        slots: usize,
+        masks: &'static str,
+        experts: usize,
+    ) -> Result<(), PlacementError> {
+        if experts <= slots {
+            return Ok(());
+        }
+        let layer = (!self.shared).then_some(region);
+        Err(PlacementError::Overfull { masks, experts, slots, layer })
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.slot_of.len()
+    }
+
+    pub fn region_count(&self) -> usize {
+        if self.shared { 1 } else { self.layers }
+    }
+
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.shared
+    }
+
+    #[inline]
+    pub fn layer_keys(&self, layer: usize) -> Range<Key> {
+        (layer * self.experts) as Key..((layer + 1) * self.experts) as Key
+    }
+
+    pub fn region_keys(&self, region: usize) -> Range<Key> {
+        if self.shared { 0..self.key_count() as Key } else { self.layer_keys(region) }
+    }
+
+    #[inline]
+    pub fn layer_of(&self, key: Key) -> usize {
+        (key / self.experts as Key) as usize
+    }
+
+    #[inline]
+    pub fn region_of(&self, layer: usize) -> usize {
+        if self.shared { 0 } else { layer }
+    }
+
+    /// Slots of `region` that pinned experts do not claim.
+    #[inline]
+    pub fn unpinned_slots(&self, region: usize) -> usize {
+        let region = &self.regions[region];
+        region.slots.len() - region.pinned
+    }
+
+    /// Every expert's slot, in key order.
+    pub fn slot_map(&self) -> &[i32] {
+        &self.slot_of
+    }
+
+    #[inline]
+    pub fn layer_slots(&self, layer: usize) -> &[i32] {
+        &self.slot_of[layer * self.experts..][..self.experts]
+    }
+
+    #[inline]
+    pub fn slot(&self, key: Key) -> Option<usize> {
+        usize::try_from(self.slot_of[key as usize]).ok()
+    }
+
+    #[inline]
+    pub fn is_resident(&self, key: Key) -> bool {
+        self.slot_of[key as usize] != ABSENT
+    }
+
+    #[inline]
+    pub fn has_pins(&self) -> bool {
+        !self.pinned.is_empty()
+    }
+
+    #[inline]
+    pub fn is_pinned(&self, key: Key) -> bool {
+        self.pinned.get(key as usize) == Some(&true)
+    }
+
+    #[inline]
+    pub fn is_evictable(&self, key: Key) -> bool {
+        self.is_resident(key) && !self.is_pinned(key)
+    }
+
+    #[inline]
+    pub(super) fn row(&self, key: Key, slot: usize) -> Row {
+        let experts = self.experts as Key;
+        [(key / experts) as i32, (key % experts) as i32, slot as i32]
+    }
+
+    /// Puts the absent `key` in a slot, and returns the expert that was there.
+    #[inline]
+    pub(super) fn fill(
+        &mut self,
+        region: usize,
+        slot: usize,
+        key: Key,
+        serial: u64,
+    ) -> Option<Key> {
+        let region = &mut self.regions[region];
+        let entry = &mut region.slots[slot];
+        let victim = entry.holder.replace(key);
+        (entry.loaded_by, entry.prefetched) = (serial, false);
+        match victim {
+            Some(victim) => self.slot_of[victim as usize] = ABSENT,
+            None => region.free -= 1,
+        }
+        self.slot_of[key as usize] = slot as i32;
+        victim
+    }
+
+    /// Empties a slot, and returns the expert that was there.
+    pub(super) fn vacate(&mut self, region: usize, slot: usize) -> Option<Key> {
+        let region = &mut self.regions[region];
+        let key = region.slots[slot].holder.take()?;
+        region.free += 1;
+        region.lowest_free = region.lowest_free.min(slot);
+        self.slot_of[key as usize] = ABSENT;
+        Some(key)
+    }
+}

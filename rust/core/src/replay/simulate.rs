@@ -1,0 +1,122 @@
+//! The replay loop, and what it counts.
+
+use std::ops::Range;
+
+use super::Trace;
+use crate::placement::{Call, PlacementError, Pool, PoolSettings, Prefill, Routing, filled};
+
+/// Totals over the decode steps of a replay, summed over layers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReplayResult {
+    /// Decode tokens.
+    pub tokens: u64,
+    /// Routed experts that had a slot.
+    pub hits: u64,
+    /// Routed experts that were loaded.
+    pub loads: u64,
+    /// Routed experts left without a slot.
+    pub unplaced: u64,
+    /// Decode tokens whose step had only hits.
+    pub stall_free: u64,
+}
+
+impl ReplayResult {
+    /// Loads for each decode token.
+    pub fn loads_per_token(&self) -> f64 {
+        ratio(self.loads, self.tokens)
+    }
+
+    /// Loads and unplaced experts for each decode token.
+    pub fn misses_per_token(&self) -> f64 {
+        ratio(self.loads + self.unplaced, self.tokens)
+    }
+
+    /// The fraction of routed experts that were hits.
+    pub fn hit_rate(&self) -> f64 {
+        ratio(self.hits, self.hits + self.loads + self.unplaced)
+    }
+
+    /// The fraction of decode tokens whose step had only hits.
+    pub fn stall_free_tokens(&self) -> f64 {
+        ratio(self.stall_free, self.tokens)
+    }
+}
+
+fn ratio(part: u64, whole: u64) -> f64 {
+    if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
+}
+
+/// A replay in progress: a call to [`Pool::place`] for each step and layer.
+pub struct Replay<'a> {
+    trace: Trace<'a>,
+    pool: Pool,
+    /// The first token not replayed yet.
+    next: usize,
+    result: ReplayResult,
+    /// Room for the ids and the slots of the largest step so far.
+    buffers: [Vec<i32>; 2],
+}
+
+impl<'a> Replay<'a> {
+    /// Starts to replay `trace` through a new pool.
+    pub fn new(trace: Trace<'a>, settings: PoolSettings) -> Result<Self, PlacementError> {
+        let pool = Pool::new(settings)?;
+        Ok(Self {
+            trace,
+            pool,
+            next: 0,
+            result: ReplayResult::default(),
+            buffers: [vec![], vec![]],
+        })
+    }
+
+    /// Replays whole steps until about `ids` ids are done, so that the caller can stop or report in
+    /// between. Returns the result once the trace has ended.
+    pub fn advance(&mut self, ids: usize) -> Result<Option<ReplayResult>, PlacementError> {
+        let tokens = ids / (self.trace.layers * self.trace.top_k).max(1);
+        let pause = self.next.saturating_add(tokens);
+        while self.next <= pause
+            && let Some(step) = self.trace.step_at(self.next)
+        {
+            self.next = step.end;
+            self.replay_step(step)?;
+        }
+        Ok((self.next == self.trace.tokens()).then_some(self.result))
+    }
+
+    fn replay_step(&mut self, step: Range<usize>) -> Result<(), PlacementError> {
+        let trace = &self.trace;
+        let shape = [step.len(), trace.top_k];
+        let len = step.len() * trace.top_k;
+        if self.buffers[0].len() < len {
+            self.buffers = [filled(0, len)?, filled(0, len)?];
+        }
+        let [ids, slots] = self.buffers.each_mut().map(|buffer| &mut buffer[..len]);
+        let prefill = &trace.prefill[step.clone()];
+        let (mut hits, mut loads, mut unplaced) = (0, 0, 0);
+        for layer in 0..trace.layers {
+            for (token, row) in step.clone().zip(ids.chunks_mut(trace.top_k.max(1))) {
+                row.copy_from_slice(trace.row(token, layer));
+            }
+            let call = Call {
+                routing: Routing::new(&*ids, &shape),
+                prefill: Prefill::Each(prefill),
+                requests: Some(&trace.request[step.clone()]),
+            };
+            let placement = self.pool.place(layer, &call, None, slots)?;
+            hits += placement.hits as u64;
+            loads += placement.loads.len() as u64;
+            unplaced += placement.unplaced.len() as u64;
+        }
+
+        let tokens = prefill.iter().filter(|&&prefill| !prefill).count() as u64;
+        if tokens > 0 {
+            self.result.tokens += tokens;
+            self.result.hits += hits;
+            self.result.loads += loads;
+            self.result.unplaced += unplaced;
+            self.result.stall_free += if loads + unplaced == 0 { tokens } else { 0 };
+        }
+        Ok(())
+    }
+}

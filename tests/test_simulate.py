@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from moeplace import ExpertPool, Trace, place_experts, simulate
+from support import POLICIES, baselines, public_trace
+
+
+def test_five_tokens_by_hand():
+    ids = np.array([0, 1, 0, 2, 1]).reshape(5, 1, 1)
+    result = simulate(
+        Trace(ids, 3, prefill=[True, False, False, False, False]), slots=2, policy="lru"
+    )
+    assert result.to_dict() == {
+        "tokens": 4,
+        "hits": 1,
+        "loads": 3,
+        "unplaced": 0,
+        "loads_per_token": 0.75,
+        "misses_per_token": 0.75,
+        "hit_rate": 0.25,
+        "stall_free_tokens": 0.25,
+    }
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_replay_is_the_live_calls(policy):
+    rng = np.random.default_rng(0)
+    step, prefill = np.sort(rng.integers(0, 150, 400)), rng.random(400) < 0.3
+    ids, request = rng.integers(-1, 12, (400, 3, 2)), rng.integers(0, 3, 400)
+    options = {"slots_per_layer": 9, "policy": policy, "max_loads": 2, "refresh_interval": 2}
+
+    pool, counts = ExpertPool(3, 12, **options), np.zeros(4, int)
+    for rows in (step == value for value in np.unique(step)):
+        tokens = {"prefill": prefill[rows], "requests": request[rows]}
+        answers = [place_experts(pool, layer, ids[rows, layer], **tokens) for layer in range(3)]
+        hits, loads, unplaced = np.sum(
+            [(p.hits, len(p.loads), len(p.unplaced)) for p in answers], 0
+        )
+        if decoded := (~prefill[rows]).sum():
+            counts += hits, loads, unplaced, decoded * (loads + unplaced == 0)
+
+    r = simulate(Trace(ids, 12, step=step, request=request, prefill=prefill), **options)
+    assert [r.hits, r.loads, r.unplaced, round(r.stall_free_tokens * r.tokens)] == counts.tolist()
+    assert r.misses_per_token == (counts[1] + counts[2]) / (~prefill).sum()
+
+
+def test_a_trace_without_decode_tokens():
+    assert set(simulate(Trace(np.zeros((0, 2, 2), int), 4), slots=2).to_dict().values()) == {0}
+
+
+def test_bad_arguments():
+    trace = Trace([[[0]]], 4)
+    with pytest.raises(TypeError, match="slot_count"):
+        simulate(trace, slot_count=2)
+    with pytest.raises(ValueError, match="'fifo'"):
+        simulate(trace, slots=2, policy="fifo")
+    with pytest.raises(TypeError, match=r"see Trace\.load"):
+        simulate("trace.npz", slots=2)
+
+
+@pytest.mark.parametrize(("slots", "misses"), [(96, 43_225), (192, 37_156)])
+def test_the_published_lru_misses(slots, misses):
+    trace = public_trace("published/qwen1.5-moe-prose")
+    pool = ExpertPool(trace.num_layers, trace.num_experts, slots=slots, policy="lru")
+    for (_, layer, _), expert in np.ndenumerate(trace.experts):
+        place_experts(pool, layer, [expert])
+    assert pool.stats().loads == misses
+
+
+def test_the_baselines_of_lru_per_layer():
+    for row in baselines():
+        trace = public_trace(row["trace"]).decode_only()
+        result = simulate(trace, slots_per_layer=row["slots"] // trace.num_layers, policy="lru")
+        assert (result.tokens, result.loads) == (row["decode_tokens"], row["lru_per_layer"])
