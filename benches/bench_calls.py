@@ -25,16 +25,20 @@ def calls_of(ids, tokens):
     return [call for step in steps for call in enumerate(step)]
 
 
-def serving(impl, pool, calls, prefill=False):
+def in_parts(calls, size):
+    return [calls[start : start + size] for start in range(0, len(calls) - size + 1, size)]
+
+
+def serving(impl, pool, prefill=False):
     place = impl.place_experts
 
-    def decode():
+    def decode(calls):
         for layer, routing in calls:
             p = place(pool, layer, routing)
             _ = p.slots
             _ = p.loads
 
-    def prompt():
+    def prompt(calls):
         for layer, routing in calls:
             p = place(pool, layer, routing, prefill=True)
             _ = p.slots
@@ -43,8 +47,8 @@ def serving(impl, pool, calls, prefill=False):
     return prompt if prefill else decode
 
 
-def rival_serving(place, calls):
-    def run():
+def rival_serving(place):
+    def run(calls):
         for layer, routing in calls:
             place(layer, routing)
 
@@ -54,7 +58,7 @@ def rival_serving(place, calls):
 def percentile_99(pool, calls, prefill):
     """Nanoseconds, with one reading of the clock included."""
     clock, place, times = time.perf_counter_ns, moeplace.place_experts, []
-    for layer, routing in calls * max(1, 500 // len(calls)):
+    for layer, routing in calls:
         start = clock()
         p = place(pool, layer, routing, prefill=prefill)
         _ = p.slots
@@ -65,31 +69,34 @@ def percentile_99(pool, calls, prefill):
 
 @pytest.fixture
 def compare(race, report, trace):
-    def run(name, calls, rival, place, prefill=False, **options):
-        pools = {
-            impl: impl.ExpertPool(trace.num_layers, trace.num_experts, **options)
-            for impl in (moeplace, reference)
-        }
-        sample = calls[: max(trace.num_layers, len(calls) // 16)]  # The reference is slow.
+    """Makes one pass over `calls`, in 96 parts, so that no policy meets the same tokens twice."""
+
+    def run(name, calls, rivals, prefill=False, **options):
+        def new_pool(impl):
+            return impl.ExpertPool(trace.num_layers, trace.num_experts, **options)
+
+        pool, size = new_pool(moeplace), max(len(calls) // 96, trace.num_layers)
+        parts, steps = in_parts(calls, size), in_parts(calls, trace.num_layers)
         sides = {
-            "ours": serving(moeplace, pools[moeplace], calls, prefill),
-            "rival": rival_serving(place, calls),
-            "reference": serving(reference, pools[reference], sample, prefill),
+            "ours": (serving(moeplace, pool, prefill), parts),
+            **{rival: (rival_serving(place), parts) for rival, place in rivals.items()},
+            "reference": (serving(reference, new_pool(reference), prefill), steps),
         }
-        seconds = race(sides)
-        ours, theirs = (seconds[side] / len(calls) * 1e9 for side in ("ours", "rival"))
-        report(
-            f"Cost of a call, top-{trace.top_k} of {trace.num_experts}",
-            call=name,
-            ours=f"{ours:,.0f} ns",
-            p99=f"{percentile_99(pools[moeplace], calls, prefill):,.0f} ns",
-            other_side=f"{rival}, {theirs:,.0f} ns",
-            speed_up=f"{theirs / ours:.1f}x",
-            over_reference=f"{seconds['reference'] / len(sample) * 1e9 / ours:.0f}x",
-        )
-        stats = pools[moeplace].stats()
-        assert stats.loads > 0
-        assert stats.hits > 0
+        seconds = race(sides, len(parts))
+        ns = {side: seconds[side] / len(work[0]) * 1e9 for side, (_, work) in sides.items()}
+        p99 = percentile_99(new_pool(moeplace), calls, prefill)
+        for rival in rivals:
+            report(
+                f"Cost of a call, top-{trace.top_k} of {trace.num_experts}",
+                call=name,
+                ours=f"{ns['ours']:,.0f} ns",
+                p99=f"{p99:,.0f} ns",
+                other_side=f"{rival}, {ns[rival]:,.0f} ns",
+                speed_up=f"{ns[rival] / ns['ours']:.1f}x",
+                over_reference=f"{ns['reference'] / ns['ours']:.0f}x",
+            )
+        assert pool.stats().loads > 0
+        assert pool.stats().hits > 0
 
     return run
 
@@ -97,16 +104,15 @@ def compare(race, report, trace):
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
 def test_one_token(compare, trace, policy):
     slots, calls = trace.num_experts // 4, calls_of(trace.experts, 1)
-    rival = OrderedDictLru(trace.num_layers, slots).place
-    compare(
-        f"`{policy}`, 1 token", calls, "OrderedDict", rival, policy=policy, slots_per_layer=slots
-    )
+    rivals = {"OrderedDict": OrderedDictLru(trace.num_layers, slots).place}
+    compare(f"`{policy}`, 1 token", calls, rivals, policy=policy, slots_per_layer=slots)
 
 
 def test_tide(compare, trace):
     slots, calls = trace.num_experts // 4, calls_of(trace.experts, 32)
-    rival = NumpyTide(trace.num_layers, trace.num_experts, slots).place
-    compare("`tide`, 32 tokens", calls, "numpy", rival, policy="tide", slots_per_layer=slots)
+    rival = NumpyTide(trace.num_layers, trace.num_experts, slots)
+    rivals = {"numpy with `setdiff1d`": rival.with_setdiff1d, "numpy with `set`": rival.with_sets}
+    compare("`tide`, 32 tokens", calls, rivals, policy="tide", slots_per_layer=slots)
 
 
 @pytest.mark.parametrize("policy", ["lru"])
@@ -114,25 +120,27 @@ def test_prefill(compare, trace, policy):
     def count(_, routing):
         return np.bincount(routing.ravel(), minlength=trace.num_experts)
 
-    calls = calls_of(np.resize(trace.experts, (8192, *trace.experts.shape[1:])), 8192)
+    # A router has just written its ids, so they come from a cache: four layers' arrays take turns.
+    prompt = calls_of(np.resize(trace.experts, (8192, *trace.experts.shape[1:])), 8192)
+    calls = [(layer, prompt[layer % 4][1]) for layer in range(trace.num_layers)] * 48
     options = {"policy": policy, "slots_per_layer": trace.num_experts // 4}
-    compare(f"`{policy}`, prefill of 8,192", calls, "bincount", count, prefill=True, **options)
+    compare(f"`{policy}`, prefill of 8,192", calls, {"`bincount`": count}, True, **options)
 
 
 def test_growth(race, report):
     """No model spans these sizes, so the routing is uniform and the pools start full."""
-    sizes = [(48, experts, 12 * experts) for experts in (8, 32, 128, 1024)]
+    sizes = [(50, experts, 12 * experts) for experts in (8, 32, 128, 1024)]
     sizes += [(200, 1024, slots) for slots in (100, 1000, 10_000, 100_000)]
     sides, pools, rng = {}, {}, np.random.default_rng(0)
     for size in sizes:
         layers, experts, slots = size
-        ids = rng.integers(0, experts, (48_000 // layers, layers, 8))
+        calls = calls_of(rng.integers(0, experts, (80_000 // layers, layers, 8)), 1)
         initial = rng.permutation(layers * experts).reshape(layers, experts) < slots
         pools[size] = moeplace.ExpertPool(
             layers, experts, slots=slots, policy="lru", initial=initial
         )
-        sides[str(size)] = serving(moeplace, pools[size], calls_of(ids, 1))
-    seconds = race(sides)
+        sides[str(size)] = (serving(moeplace, pools[size]), in_parts(calls, 4000))
+    seconds = race(sides, 40)
     for size, pool in pools.items():
         stats = pool.stats()
         assert stats.evictions > 0
@@ -140,5 +148,5 @@ def test_growth(race, report):
             "Growth of an `lru` decode call",
             **dict(zip(("layers", "experts", "slots"), size, strict=True)),
             loads_a_call=f"{stats.loads / stats.calls:.1f}",
-            time=f"{seconds[str(size)] / 48_000 * 1e9:.0f} ns",
+            time=f"{seconds[str(size)] / 4000 * 1e9:,.0f} ns",
         )

@@ -1,6 +1,7 @@
 """Times the sides of a comparison in turns, and prints their ratios at the end of the run."""
 
 import gc
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -9,7 +10,6 @@ import pytest
 
 import moeplace
 
-ROUNDS = 15
 TABLES = defaultdict(list)
 
 
@@ -21,27 +21,31 @@ def report():
 
 @pytest.fixture
 def race(benchmark):
-    """Returns the median seconds that each side's function takes.
+    """Returns the median seconds that each side takes for a part of the work.
 
-    pytest-benchmark times the first side. The others run between its rounds, off its clock, so
-    that a machine whose speed drifts treats all sides alike.
+    Each side is a function and a list of parts for it. pytest-benchmark times the first side. The
+    others run between its rounds, off its clock, so that a machine whose speed drifts treats all
+    alike. They start elsewhere in their lists, so that no side warms the caches for another.
     """
 
-    def run(sides, rounds=ROUNDS):
-        (ours, our_side), *others = sides.items()
-        times = defaultdict(list)
+    def run(sides, rounds):
+        (ours, (our_side, our_parts)), *others = sides.items()
+        times, turns = defaultdict(list), itertools.count()
 
         def run_others():
-            for name, side in others:
+            turn = next(turns)
+            for place, (name, (side, parts)) in enumerate(others, 1):
+                part = parts[(turn + place * len(parts) // len(sides)) % len(parts)]
                 start = time.perf_counter()
-                side()
+                side(part)
                 times[name].append(time.perf_counter() - start)
+            return (our_parts[turn % len(our_parts)],), {}
 
         gc.collect()
         gc.freeze()  # The prepared inputs must not slow the collections of a side that makes some.
-        benchmark.pedantic(our_side, setup=run_others, rounds=rounds, warmup_rounds=1)
+        benchmark.pedantic(our_side, setup=run_others, rounds=rounds)
         gc.unfreeze()
-        medians = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+        medians = {name: statistics.median(seconds) for name, seconds in times.items()}
         benchmark.extra_info.update(medians)
         return {ours: benchmark.stats.stats.median} | medians
 

@@ -14,28 +14,36 @@ class OrderedDictLru:
 
     def place(self, layer, routing):
         cache = self.caches[layer]
-        slots, loads = [], []
+        slots = []
         for expert in routing.tolist():
             slot = cache.get(expert)
             if slot is None:
                 slot = len(cache) if len(cache) < self.slots else cache.popitem(False)[1]
                 cache[expert] = slot
-                loads.append((expert, slot))
             else:
                 cache.move_to_end(expert)
             slots.append(slot)
-        return np.array(slots, np.int32), loads
+        return np.array(slots, np.int32)
 
 
 class NumpyTide:
-    """Counts, sorts and takes the set differences. It assigns no slots."""
+    """Counts, sorts and takes the set differences. It assigns no slots and keeps no recency."""
 
     def __init__(self, layers, experts, slots):
-        self.residents = [set(range(slots)) for _ in range(layers)]
+        self.arrays = [np.arange(slots) for _ in range(layers)]
+        self.sets = [set(range(slots)) for _ in range(layers)]
         self.experts, self.slots = experts, slots
 
-    def place(self, layer, routing):
+    def with_setdiff1d(self, layer, routing):
+        target = np.bincount(routing.ravel(), minlength=self.experts).argsort()[-self.slots :]
+        residents, self.arrays[layer] = self.arrays[layer], target
+        return (
+            np.setdiff1d(target, residents, assume_unique=True),
+            np.setdiff1d(residents, target, assume_unique=True),
+        )
+
+    def with_sets(self, layer, routing):
         counts = np.bincount(routing.ravel(), minlength=self.experts)
         target = set(counts.argsort()[-self.slots :].tolist())
-        residents, self.residents[layer] = self.residents[layer], target
+        residents, self.sets[layer] = self.sets[layer], target
         return target - residents, residents - target

@@ -1,6 +1,7 @@
 """The rules of placement, one at a time."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,3 +197,32 @@ def test_calls_from_several_threads_queue(impl):
         loads = sum(threads.map(serve, range(4)))
     stats = pool.stats()
     assert (stats.calls, stats.loads, stats.loads - stats.evictions) == (2000, loads, 20)
+
+
+def keep_view(array):
+    return array[:]
+
+
+def reshape(array):
+    array.resize((1, *array.shape), refcheck=False)
+
+
+def retype(array):
+    array.__setstate__(array.view(np.float32).__reduce__()[2])
+
+
+def freeze(array):
+    array.flags.writeable = False
+
+
+@pytest.mark.parametrize("tamper", [keep_view, memoryview, weakref.ref, reshape, retype, freeze])
+def test_an_array_is_not_handed_out_again_once_it_is_shared_or_changed(tamper):
+    pool = moeplace.ExpertPool(1, 8, slots=8)
+    kept = tamper(moeplace.place_experts(pool, 0, [0, 1]).slots)
+    for _ in range(5):
+        slots = moeplace.place_experts(pool, 0, [1, 0]).slots
+        assert (slots.tolist(), slots.dtype, slots.flags.writeable) == ([1, 0], np.int32, True)
+        assert slots.flags.owndata
+        del slots
+    kept = kept() if tamper is weakref.ref else kept
+    assert kept is None or kept.tolist() == [0, 1]

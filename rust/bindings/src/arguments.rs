@@ -30,7 +30,7 @@ pub fn value_error(error: impl Display) -> PyErr {
 }
 
 /// Any integer but a bool; `None` if it does not fit in `T`.
-#[inline]
+#[inline(always)]
 pub fn integer<'py, T>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Option<T>>
 where
     T: for<'a> FromPyObject<'a, 'py, Error = PyErr>,
@@ -65,7 +65,7 @@ pub fn choice<E: WireEnum>(name: &str, value: &Bound<'_, PyAny>) -> PyResult<E> 
 }
 
 /// An array that [`arrays::with_routing`] can read, from any array, list or CPU tensor of integers.
-#[inline]
+#[inline(always)]
 pub fn integers<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     match value.cast::<PyUntypedArray>() {
         Ok(array) if arrays::is_plain_integers(array) => Ok(array.clone()),

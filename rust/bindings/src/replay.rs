@@ -138,7 +138,7 @@ fn replay(
     );
     // Going through the class leaves one reader of its keywords.
     let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(keywords))?;
-    let settings = model.cast::<ExpertPool>()?.get().lock(py).settings().clone();
+    let settings = model.cast::<ExpertPool>()?.get().lock(py).pool.settings().clone();
     drop(model);
 
     let mut replay = py.detach(|| Replay::new(trace?, settings)).map_err(refused)?;

@@ -1,11 +1,12 @@
 //! The four calls of a serving loop. They keep the GIL: getting it back would take longer.
 
-use moeplace_core::placement::{self, Call, PlacementError, Pool, Prefill, Routing};
+use moeplace_core::placement::{self, Call, PlacementError, Pool, Prefill, Routing, Ticket};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
-use super::result::Placement;
+use super::pool::Locked;
+use super::result::{Placement, rows};
 use super::{ExpertPool, refused};
 use crate::arguments::{check_flat, integer, integers, labels, mask, shown};
 use crate::arrays;
@@ -19,7 +20,7 @@ struct Tokens {
 }
 
 impl Tokens {
-    #[inline]
+    #[inline(always)]
     fn read(
         prefill: Option<&Bound<'_, PyAny>>,
         requests: Option<&Bound<'_, PyAny>>,
@@ -59,7 +60,7 @@ impl Tokens {
 fn read_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyResult<usize> {
     let index = integer::<i64>("layer", layer)?.and_then(|index| usize::try_from(index).ok());
     index.ok_or_else(|| {
-        let layers = pool.lock(layer.py()).settings().num_layers;
+        let layers = pool.lock(layer.py()).pool.settings().num_layers;
         refused(PlacementError::Layer { layer: shown(layer), layers })
     })
 }
@@ -76,15 +77,26 @@ fn answer(
     ) -> Result<&'p placement::Placement, PlacementError>,
 ) -> PyResult<Placement> {
     let py = routing.py();
-    let mut guard = pool.lock(py);
-    let pool = &mut *guard;
+    let Locked { pool, slot_arrays, load_arrays } = &mut *pool.lock(py);
     let (slots, placement) = arrays::with_routing(routing, |routing| {
-        arrays::new_with(py, routing.shape(), |slots| decide(pool, routing, slots).map_err(refused))
+        let slots = slot_arrays.take(py, routing.shape())?;
+        slots.fill(|slots| decide(pool, routing, slots).map_err(refused))
     })?;
-    let ticket = placement.ticket;
-    // A caller who never sees the loads cannot copy them.
-    Placement::new(slots, placement)
-        .or_else(|error| guard.cancel(ticket).map_err(refused).and(Err(error)))
+    match load_arrays.take(py, &[placement.loads.len(), 3]) {
+        Ok(loads) => {
+            Ok(Placement::new(slots, loads.copy(placement.loads.as_flattened()), placement))
+        }
+        Err(error) => {
+            let ticket = placement.ticket;
+            Err(abandon(pool, [ticket], error))
+        }
+    }
+}
+
+/// Undoes placements that could not be returned: a caller who never sees loads cannot copy them.
+#[cold]
+fn abandon(pool: &mut Pool, tickets: impl IntoIterator<Item = Ticket>, error: PyErr) -> PyErr {
+    tickets.into_iter().try_for_each(|ticket| pool.cancel(ticket)).map_or_else(refused, |()| error)
 }
 
 /// Decides which experts to load for one layer's routing, and where each routed expert is.
@@ -171,26 +183,18 @@ pub fn place_waves(
     let layer = read_layer(pool.get(), layer)?;
     let tokens = Tokens::read(prefill, requests)?;
     let routing = integers("routing", routing)?;
-    let mut pool = pool.get().lock(py);
+    let pool = &mut pool.get().lock(py).pool;
     arrays::with_routing(&routing, |routing| {
         let mut waves = pool.place_waves(layer, &tokens.with(routing)).map_err(refused)?;
-        let count = waves.placements.len();
-        let wrap = |wave| {
+        let wrapped = (0..waves.placements.len()).map(|wave| {
             let (slots, ()) = arrays::new_with(py, routing.shape(), |slots| {
                 waves.write_slots(wave, slots);
                 Ok(())
             })?;
-            Placement::new(slots, &waves.placements[wave])
-        };
-        let wrapped: PyResult<Vec<_>> = (0..count).map(wrap).collect();
-        if wrapped.is_err() {
-            // A caller who never sees the loads cannot copy them.
-            waves
-                .placements
-                .iter()
-                .try_for_each(|wave| pool.cancel(wave.ticket))
-                .map_err(refused)?;
-        }
-        wrapped
+            let placement = &waves.placements[wave];
+            Ok(Placement::new(slots, rows(py, placement.loads.as_flattened())?, placement))
+        });
+        let wrapped: PyResult<_> = wrapped.collect();
+        wrapped.map_err(|error| abandon(pool, waves.placements.iter().map(|p| p.ticket), error))
     })
 }

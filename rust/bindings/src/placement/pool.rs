@@ -11,7 +11,7 @@ use super::refused;
 use super::result::{Placement, rows};
 use super::stats::PoolStats;
 use crate::arguments::{choice, count, mask, value_error};
-use crate::arrays;
+use crate::arrays::{self, Recycler};
 
 type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -21,12 +21,24 @@ type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 /// whose slot ids are local to the layer. `initial` and `pinned` are bool `[layers, experts]`; copy
 /// `residents()` into your buffer before the first call.
 #[pyclass(module = "moeplace", frozen, weakref)]
-pub struct ExpertPool(Mutex<Pool>);
+pub struct ExpertPool(Mutex<Locked>);
+
+/// What a call has to itself.
+pub struct Locked {
+    pub pool: Pool,
+    pub(super) slot_arrays: Recycler,
+    pub(super) load_arrays: Recycler,
+}
 
 impl ExpertPool {
+    fn wrap(pool: Pool) -> Self {
+        let (slot_arrays, load_arrays) = Default::default();
+        Self(Mutex::new(Locked { pool, slot_arrays, load_arrays }))
+    }
+
     /// Waits for the pool. Run no Python code while holding it: that code could call the pool.
     #[inline]
-    pub fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Pool> {
+    pub fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Locked> {
         self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -88,25 +100,25 @@ impl ExpertPool {
             pinned: pinned.map(|experts| mask("pinned", experts)).transpose()?,
             ..defaults
         };
-        Ok(Self(Mutex::new(Pool::new(settings).map_err(refused)?)))
+        Pool::new(settings).map(Self::wrap).map_err(refused)
     }
 
     /// Layers that have routed experts.
     #[getter]
     fn num_layers(&self, py: Python<'_>) -> usize {
-        self.lock(py).settings().num_layers
+        self.lock(py).pool.settings().num_layers
     }
 
     /// Routed experts in each layer.
     #[getter]
     fn num_experts(&self, py: Python<'_>) -> usize {
-        self.lock(py).settings().num_experts
+        self.lock(py).pool.settings().num_experts
     }
 
     /// How many slots all layers share, or None if each has its own.
     #[getter]
     fn slots(&self, py: Python<'_>) -> Option<usize> {
-        match self.lock(py).settings().slots {
+        match self.lock(py).pool.settings().slots {
             Slots::Shared(slots) => Some(slots),
             _ => None,
         }
@@ -115,7 +127,7 @@ impl ExpertPool {
     /// A list of each layer's number of slots, or None if they share them.
     #[getter]
     fn slots_per_layer(&self, py: Python<'_>) -> Option<Vec<usize>> {
-        let pool = self.lock(py);
+        let pool = &self.lock(py).pool;
         match &pool.settings().slots {
             Slots::Shared(_) => None,
             Slots::EachLayer(slots) => Some(vec![*slots; pool.settings().num_layers]),
@@ -126,18 +138,18 @@ impl ExpertPool {
     /// The policy's name.
     #[getter]
     fn policy(&self, py: Python<'_>) -> &'static str {
-        self.lock(py).settings().policy.wire_name()
+        self.lock(py).pool.settings().policy.wire_name()
     }
 
     /// The resident experts: int32 rows (layer, expert, slot), in (layer, expert) order.
     fn residents<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let residents = self.lock(py).residents();
+        let residents = self.lock(py).pool.residents();
         rows(py, residents.as_flattened())
     }
 
     /// Each expert's slot: int32 `[layers, experts]`, with -1 where it has none.
     fn slot_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let pool = self.lock(py);
+        let pool = &self.lock(py).pool;
         arrays::new_from(
             py,
             &[pool.settings().num_layers, pool.settings().num_experts],
@@ -148,27 +160,27 @@ impl ExpertPool {
     /// Says that a placement's copies did not finish: the slots of its loads become empty, unless
     /// they were loaded again since.
     fn cancel(&self, py: Python<'_>, placement: &Placement) -> PyResult<()> {
-        self.lock(py).cancel(placement.ticket).map_err(refused)
+        self.lock(py).pool.cancel(placement.ticket).map_err(refused)
     }
 
     /// Empties every slot. The policy keeps what it learned.
     fn clear(&self, py: Python<'_>) {
-        self.lock(py).clear();
+        self.lock(py).pool.clear();
     }
 
     /// Makes each layer's next decode call a refresh, as when a new diffusion block starts.
     fn restart_schedule(&self, py: Python<'_>) {
-        self.lock(py).restart_schedule();
+        self.lock(py).pool.restart_schedule();
     }
 
     /// A frozen snapshot of the counters.
     fn stats(&self, py: Python<'_>) -> PyResult<Py<PoolStats>> {
-        let stats = self.lock(py).stats();
+        let stats = self.lock(py).pool.stats();
         PoolStats::create(py, stats)
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
-        let pool = self.lock(py);
+        let pool = &self.lock(py).pool;
         let PoolSettings { num_layers, num_experts, slots, policy, .. } = pool.settings();
         let slots = match slots {
             Slots::Shared(slots) => format!("slots={slots}"),

@@ -29,25 +29,28 @@ pub struct Placement {
 }
 
 impl Placement {
-    #[inline]
-    pub(super) fn new(slots: Bound<'_, PyAny>, from: &placement::Placement) -> PyResult<Self> {
+    #[inline(always)]
+    pub(super) fn new(
+        slots: Bound<'_, PyAny>,
+        loads: Bound<'_, PyAny>,
+        from: &placement::Placement,
+    ) -> Self {
         let mut rest = smallvec::SmallVec::from_slice(from.evicted.as_flattened());
         if !from.unplaced.is_empty() {
             rest.extend_from_slice(&from.unplaced);
         }
-        Ok(Self {
-            loads: rows(slots.py(), from.loads.as_flattened())?.unbind(),
+        Self {
+            loads: loads.unbind(),
             slots: slots.unbind(),
             hits: from.hits,
             rest,
             evicted_len: 3 * from.evicted.len(),
             mode: from.mode,
             ticket: from.ticket,
-        })
+        }
     }
 }
 
-#[inline]
 pub(super) fn rows<'py>(py: Python<'py>, items: &[i32]) -> PyResult<Bound<'py, PyAny>> {
     arrays::new_from(py, &[items.len() / 3, 3], items)
 }

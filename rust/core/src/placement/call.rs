@@ -41,7 +41,7 @@ impl<'a> Call<'a> {
     }
 
     /// Checks that whatever is given per token is given for just this many.
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_tokens(&self, tokens: usize) -> Result<(), PlacementError> {
         if let Prefill::Each(flags) = self.prefill {
             one_per_token("prefill", flags.len(), tokens)?;

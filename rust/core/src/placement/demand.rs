@@ -17,34 +17,27 @@ pub(super) struct Demand {
 
 impl Demand {
     pub fn new(table: &Table, exact: bool) -> Result<Self, PlacementError> {
-        Ok(Self {
-            keys: reserved(table.experts + 1)?,
-            counts: filled(0, table.key_count())?,
-            exact,
-        })
+        Ok(Self { keys: reserved(table.experts)?, counts: filled(0, table.key_count())?, exact })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self) {
-        for key in self.keys.drain(..) {
-            self.counts[key as usize] = 0;
+        let counts = self.counts.as_mut_slice();
+        for &key in &self.keys {
+            counts[key as usize] = 0;
         }
+        self.keys.clear();
     }
 
     /// Adds the checked `ids` of a layer that has not been added yet.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, table: &Table, layer: usize, ids: &[i32], isa: Isa) {
         let base = table.layer_keys(layer).start;
         let counts = &mut self.counts[base as usize..][..table.experts];
-        let start = self.keys.len();
-        // One spare place lets `tally` write each id before it knows whether the id is new.
-        self.keys.resize(start + ids.len().min(table.experts) + 1, 0);
-        let keys = &mut self.keys[start..];
-        let found = if self.exact || ids.len() < VECTOR_THRESHOLD {
-            scan::tally(ids, counts, base, keys)
+        if self.exact || ids.len() < VECTOR_THRESHOLD {
+            scan::tally(ids, counts, base, &mut self.keys);
         } else {
-            scan::distinct(isa, ids, counts, base, keys)
-        };
-        self.keys.truncate(start + found);
+            scan::distinct(isa, ids, counts, base, &mut self.keys);
+        }
     }
 }

@@ -97,7 +97,7 @@ impl<'a> Routing<'a> {
     }
 
     /// Tokens and top-k of one layer's routing. A flat array is one token.
-    #[inline]
+    #[inline(always)]
     pub(super) fn layer_shape(&self, name: &'static str) -> Result<(usize, usize), PlacementError> {
         match *self.shape {
             [top_k] => Ok((top_k.min(1), top_k)),
@@ -116,22 +116,26 @@ impl<'a> Routing<'a> {
     }
 
     /// Checks that the shape, the ids and the room for `results` agree in size.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_count(
         &self,
         name: &'static str,
         results: usize,
     ) -> Result<(), PlacementError> {
-        let count = self.shape.iter().fold(1usize, |count, &len| count.saturating_mul(len));
-        if count == self.count() && count == results {
+        let count = match *self.shape {
+            [len] => len,
+            _ => self.shape.iter().fold(1, |count: usize, &len| count.saturating_mul(len)),
+        };
+        if count == self.count() && count == results && u32::try_from(count).is_ok() {
             return Ok(());
         }
-        Err(self.misshapen(name, format!("fitting its {} ids and {results} results", self.count())))
+        Err(self
+            .misshapen(name, format!("(...) of under 2^32 ids, as many as its {results} results")))
     }
 
     /// Copies the ids to `out`, and checks each against the number of `experts`. The array is
     /// called `name` in errors.
-    #[inline]
+    #[inline(always)]
     pub fn copy_checked(
         &self,
         name: &'static str,

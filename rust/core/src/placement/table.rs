@@ -210,6 +210,20 @@ impl Table {
         victim
     }
 
+    /// Keeps the slots of a layer's resident `keys` from reuse until call `busy_until`. Returns how
+    /// many of them were prefetched and not used before.
+    #[inline]
+    pub(super) fn mark_used(&mut self, layer: usize, keys: &[Key], busy_until: u64) -> u64 {
+        let region = self.region_of(layer);
+        let (slots, slot_of) = (self.regions[region].slots.as_mut_slice(), self.slot_of.as_slice());
+        let mark = |&key: &Key| {
+            let slot = &mut slots[slot_of[key as usize] as usize];
+            slot.busy_until = busy_until;
+            u64::from(std::mem::take(&mut slot.prefetched))
+        };
+        keys.iter().map(mark).sum()
+    }
+
     /// Empties a slot, and returns the expert that was there.
     pub(super) fn vacate(&mut self, region: usize, slot: usize) -> Option<Key> {
         let region = &mut self.regions[region];

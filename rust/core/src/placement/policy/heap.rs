@@ -21,12 +21,10 @@ impl<P: Copy + Ord> Heaps<P> {
         Ok(Self { heaps, positions: filled(OUTSIDE, table.key_count())? })
     }
 
-    /// Adds `key`, unless it is there already.
+    /// Adds `key`, which is not there yet.
     pub fn insert(&mut self, region: usize, key: Key, priority: P) {
-        if self.positions[key as usize] == OUTSIDE {
-            self.heaps[region].push((priority, key));
-            self.settle(region, self.heaps[region].len() - 1);
-        }
+        self.heaps[region].push((priority, key));
+        self.settle(region, self.heaps[region].len() - 1);
     }
 
     /// Removes `key`, if it is there.

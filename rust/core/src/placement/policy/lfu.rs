@@ -46,7 +46,7 @@ impl Policy for Lfu {
     }
 
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
-        for &key in keys.iter().filter(|&&key| table.is_evictable(key)) {
+        for &key in keys {
             let priority = (self.uses[key as usize], self.recency.stamp(key));
             self.candidates.insert(table.region_of(layer), key, priority);
         }

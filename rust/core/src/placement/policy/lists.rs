@@ -24,11 +24,6 @@ impl Lists {
     }
 
     #[inline]
-    pub fn contains(&self, key: Key) -> bool {
-        self.nodes[key as usize].next != key
-    }
-
-    #[inline]
     pub fn front(&self, list: usize) -> Option<Key> {
         self.after(self.keys + list as u32)
     }
@@ -43,23 +38,30 @@ impl Lists {
         Some(self.nodes[key as usize].next).filter(|&node| node < self.keys)
     }
 
-    /// Takes `key` out of its list, if it is in one.
+    /// Takes each of `keys` out of its list, if it is in one.
     #[inline]
-    pub fn remove(&mut self, key: Key) {
+    pub fn remove(&mut self, keys: &[Key]) {
         let nodes = self.nodes.as_mut_slice();
-        let alone = Links { previous: key, next: key };
-        let Links { previous, next } = std::mem::replace(&mut nodes[key as usize], alone);
-        nodes[previous as usize].next = next;
-        nodes[next as usize].previous = previous;
+        for &key in keys {
+            let alone = Links { previous: key, next: key };
+            let Links { previous, next } = std::mem::replace(&mut nodes[key as usize], alone);
+            nodes[previous as usize].next = next;
+            nodes[next as usize].previous = previous;
+        }
     }
 
-    /// Puts `key`, which is in no list, into `list`: ahead of `before`, or at the back.
+    /// Puts `keys`, which are in no list, into `list`: ahead of `before`, or at the back.
     #[inline]
-    pub fn insert(&mut self, list: usize, key: Key, before: Option<Key>) {
+    pub fn insert(&mut self, list: usize, keys: &[Key], before: Option<Key>) {
         let next = before.unwrap_or(self.keys + list as u32);
         let nodes = self.nodes.as_mut_slice();
-        let previous = std::mem::replace(&mut nodes[next as usize].previous, key);
-        nodes[previous as usize].next = key;
-        nodes[key as usize] = Links { previous, next };
+        let mut previous = nodes[next as usize].previous;
+        for &key in keys {
+            nodes[previous as usize].next = key;
+            nodes[key as usize].previous = previous;
+            previous = key;
+        }
+        nodes[previous as usize].next = next;
+        nodes[next as usize].previous = previous;
     }
 }

@@ -19,21 +19,11 @@ impl Lru {
             candidates: Lists::new(table.key_count(), table.region_count())?,
         })
     }
-
-    /// The oldest candidate that is newer than `stamp`. An expert that enters without being the
-    /// newest was prefetched or passed over as a victim, so it belongs near the front.
-    #[cold]
-    fn first_newer(&self, region: usize, stamp: u64) -> Option<Key> {
-        successors(self.candidates.front(region), |&key| self.candidates.after(key))
-            .find(|&key| self.recency.stamp(key) > stamp)
-    }
 }
 
 impl Policy for Lru {
     fn withdraw(&mut self, _: &Table, _: usize, keys: &[Key]) {
-        for &key in keys {
-            self.candidates.remove(key);
-        }
+        self.candidates.remove(keys);
     }
 
     fn observe(&mut self, _: &Table, seen: &Seen<'_>) {
@@ -41,19 +31,22 @@ impl Policy for Lru {
     }
 
     fn take_victim(&mut self, _: &Table, region: usize) -> Option<Key> {
-        self.candidates.front(region).inspect(|&key| self.candidates.remove(key))
+        self.candidates.front(region).inspect(|&key| self.candidates.remove(&[key]))
     }
 
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
-        let region = table.region_of(layer);
-        let mut newest = self.candidates.back(region).map_or(0, |key| self.recency.stamp(key));
-        for &key in keys {
-            if table.is_evictable(key) && !self.candidates.contains(key) {
-                let stamp = self.recency.stamp(key);
-                let before = if stamp < newest { self.first_newer(region, stamp) } else { None };
-                self.candidates.insert(region, key, before);
-                newest = newest.max(stamp);
-            }
-        }
+        self.candidates.insert(table.region_of(layer), keys, None);
+    }
+
+    /// An expert that is not the newest was prefetched, or passed over as a victim. Either way it
+    /// belongs near the front, so the search from there is short.
+    fn restore(&mut self, table: &Table, key: Key) {
+        let region = table.region_of(table.layer_of(key));
+        let is_newer = |other: &Key| self.recency.stamp(*other) > self.recency.stamp(key);
+        let before = self.candidates.back(region).filter(is_newer).and_then(|_| {
+            successors(self.candidates.front(region), |&key| self.candidates.after(key))
+                .find(is_newer)
+        });
+        self.candidates.insert(region, &[key], before);
     }
 }

@@ -8,7 +8,8 @@ mod lru;
 mod recency;
 mod tide;
 
-use super::table::{Key, Table};
+use super::scan::push_where;
+use super::table::{ABSENT, Key, Table};
 use super::{PlacementError, PolicyKind};
 
 /// One layer's part of a call, as a policy sees it.
@@ -58,8 +59,13 @@ pub(crate) trait Policy: Send {
     /// Withdraws and returns the candidate of `region` that should go first.
     fn take_victim(&mut self, table: &Table, region: usize) -> Option<Key>;
 
-    /// Makes candidates of those of `keys` that are evictable, unless they are already.
+    /// Makes candidates of the call's residents, in order of first appearance. None is one yet.
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]);
+
+    /// Makes a candidate of a resident that may not have been routed lately.
+    fn restore(&mut self, table: &Table, key: Key) {
+        self.offer(table, table.layer_of(key), &[key]);
+    }
 }
 
 /// A policy with no candidates yet.
@@ -72,15 +78,9 @@ pub(super) fn build(kind: PolicyKind, table: &Table) -> Result<Box<dyn Policy>, 
     })
 }
 
-/// Adds the absent ones of `keys` to `misses`. Hits and misses alternate unpredictably, so this
-/// does not branch on them.
+/// Adds the absent ones of `keys` to `misses`.
 #[inline]
 pub(super) fn push_misses(table: &Table, keys: &[Key], misses: &mut Vec<Key>) {
-    let mut len = misses.len();
-    misses.resize(len + keys.len(), 0);
-    for &key in keys {
-        misses[len] = key;
-        len += usize::from(!table.is_resident(key));
-    }
-    misses.truncate(len);
+    let slot_of = table.slot_map();
+    push_where(misses, keys, |key| slot_of[key as usize] == ABSENT, |key| key);
 }

@@ -23,8 +23,9 @@ impl Recency {
     /// Makes `keys` the most recent, the first of them oldest.
     #[inline]
     pub fn touch(&mut self, keys: &[Key]) {
+        let stamps = self.stamps.as_mut_slice();
         for (stamp, &key) in (self.clock..).zip(keys) {
-            self.stamps[key as usize] = stamp;
+            stamps[key as usize] = stamp;
         }
         self.clock += keys.len() as u64;
     }

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use super::lru::Lru;
 use super::{Key, PlacementError, Policy, Seen, Table};
 use crate::placement::memory::reserved;
+use crate::placement::scan::push_where;
 
 /// A routed expert's place in the contest for a slot; the lowest wins. From the top bit down: most
 /// routed, resident, lowest key.
@@ -14,9 +15,9 @@ struct Standing(u64);
 impl Standing {
     const ABSENT: u64 = 1 << 31;
 
-    fn new(key: Key, count: u32, resident: bool) -> Self {
-        let absent = if resident { 0 } else { Self::ABSENT };
-        Self((u64::from(!count) << 32) | absent | u64::from(key))
+    fn new(key: Key, count: u32, slot: i32) -> Self {
+        // Only an absent expert's slot has the sign bit.
+        Self((u64::from(!count) << 32) | (u64::from(slot as u32) & Self::ABSENT) | u64::from(key))
     }
 
     fn key(self) -> Key {
@@ -47,16 +48,6 @@ impl Tide {
     }
 }
 
-/// Moves the standings for which `keep` holds to the front, and returns them.
-fn gather(standings: &mut [Standing], keep: impl Fn(Standing) -> bool) -> &mut [Standing] {
-    let mut len = 0;
-    for at in 0..standings.len() {
-        standings[len] = standings[at];
-        len += usize::from(keep(standings[at]));
-    }
-    &mut standings[..len]
-}
-
 impl Policy for Tide {
     fn needs_counts(&self) -> bool {
         true
@@ -67,32 +58,30 @@ impl Policy for Tide {
     }
 
     fn nominate(&mut self, table: &Table, seen: &Seen<'_>, wanted: &mut Vec<Key>) {
-        let standing =
-            |&key: &Key| Standing::new(key, seen.counts[key as usize], table.is_resident(key));
+        let (counts, slot_of) = (seen.counts, table.slot_map());
+        let standing = |&key: &Key| Standing::new(key, counts[key as usize], slot_of[key as usize]);
         self.contest.clear();
         self.contest.extend(seen.keys.iter().map(standing));
         if table.has_pins() {
             self.contest.retain(|standing| !table.is_pinned(standing.key()));
-            wanted.extend(
-                seen.keys.iter().filter(|&&key| table.is_pinned(key) && !table.is_resident(key)),
-            );
+            let reloads = |key| table.is_pinned(key) && !table.is_resident(key);
+            push_where(wanted, seen.keys, reloads, |key| key);
         }
         let size = table.unpinned_slots(seen.layer).min(self.contest.len());
         if size < self.contest.len() {
             self.contest.select_nth_unstable(size);
         }
-        let (target, rest) = self.contest.split_at_mut(size);
+        let (target, rest) = self.contest.split_at(size);
 
-        let promoted = gather(target, Standing::is_absent);
-        promoted.sort_unstable();
-        wanted.extend(promoted.iter().map(|standing| standing.key()));
+        let start = wanted.len();
+        push_where(wanted, target, Standing::is_absent, Standing::key);
+        wanted[start..].sort_unstable_by_key(standing);
 
-        let outvoted = gather(rest, |standing| !standing.is_absent());
-        outvoted.sort_unstable_by_key(|standing| {
-            let key = standing.key();
-            Reverse((seen.counts[key as usize], self.lru.recency.stamp(key)))
+        let start = self.outvoted.len();
+        push_where(&mut self.outvoted, rest, |standing| !standing.is_absent(), Standing::key);
+        self.outvoted[start..].sort_unstable_by_key(|&key| {
+            Reverse((counts[key as usize], self.lru.recency.stamp(key)))
         });
-        self.outvoted.extend(outvoted.iter().map(|standing| standing.key()));
     }
 
     fn observe(&mut self, table: &Table, seen: &Seen<'_>) {
@@ -110,5 +99,9 @@ impl Policy for Tide {
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
         self.outvoted.clear();
         self.lru.offer(table, layer, keys);
+    }
+
+    fn restore(&mut self, table: &Table, key: Key) {
+        self.lru.restore(table, key);
     }
 }

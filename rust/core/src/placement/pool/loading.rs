@@ -120,10 +120,13 @@ impl Pool {
     }
 
     /// Returns the spared victims to the policy, last taken first: each then goes to the front.
+    /// Those that the call routes have been offered already.
     #[inline]
-    pub(super) fn offer_spared(&mut self) {
+    pub(super) fn restore_spared(&mut self) {
         while let Some(key) = self.spared.pop() {
-            self.policy.offer(&self.table, self.table.layer_of(key), &[key]);
+            if self.demand.counts[key as usize] == 0 {
+                self.policy.restore(&self.table, key);
+            }
         }
     }
 }

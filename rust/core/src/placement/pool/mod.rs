@@ -33,12 +33,16 @@ pub struct Pool {
     demand: Demand,
     /// The misses to load, in order.
     wanted: Vec<Key>,
+    /// The part of the demand that has slots.
+    served: Vec<Key>,
     /// Room to sort `wanted` in.
     ranking: Vec<(u64, u32, Key)>,
     /// Victims that were taken from the policy but not evicted.
     spared: Vec<Key>,
     /// One layer's ids out of a step's.
     layer_ids: Vec<i32>,
+    /// By layer: a step's loads.
+    layer_loads: Vec<usize>,
 }
 
 impl Pool {
@@ -62,11 +66,8 @@ impl Pool {
         mut policy: Box<dyn Policy>,
     ) -> Result<Self, PlacementError> {
         static POOLS: AtomicU64 = AtomicU64::new(0);
-        let mut wanted = reserved(table.experts)?;
-        for layer in 0..table.layers {
-            wanted.clear();
-            wanted.extend(table.layer_keys(layer));
-            policy.offer(&table, layer, &wanted);
+        for key in (0..table.key_count() as Key).filter(|&key| table.is_evictable(key)) {
+            policy.restore(&table, key);
         }
         Ok(Self {
             now: 0,
@@ -81,10 +82,12 @@ impl Pool {
                 ticket: Ticket { pool: POOLS.fetch_add(1, Ordering::Relaxed), serial: 0 },
             },
             demand: Demand::new(&table, policy.needs_counts())?,
-            wanted,
+            wanted: reserved(table.experts)?,
+            served: reserved(table.experts)?,
             ranking: reserved(table.experts)?,
             spared: reserved(table.experts)?,
             layer_ids: Vec::new(),
+            layer_loads: filled(0, table.layers)?,
             settings,
             isa,
             table,

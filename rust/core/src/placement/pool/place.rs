@@ -6,6 +6,8 @@ use super::Pool;
 use super::loading::Terms;
 use crate::config::MoEExecMode;
 use crate::placement::policy::Seen;
+use crate::placement::scan::push_where;
+use crate::placement::table::{ABSENT, Key};
 use crate::placement::{Call, Placement, PlacementError, scan};
 
 /// One layer's checked ids, and where their distinct experts are in the demand.
@@ -40,13 +42,14 @@ impl Pool {
             self.prioritise(terms.optional || crowded || self.wanted.len() > terms.budget);
             self.load_wanted(Terms { one_region: true, ..terms });
         }
-        self.settle(layer, read.span, prefill);
-        self.offer_spared();
+        self.settle(layer, read.span, self.placement.loads.len(), prefill);
+        self.policy.offer(&self.table, layer, &self.served);
+        self.restore_spared();
         scan::look_up(self.isa, self.table.layer_slots(layer), slots);
         Ok(&self.placement)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_layer(&self, layer: usize) -> Result<(), PlacementError> {
         if layer < self.table.layers {
             return Ok(());
@@ -55,7 +58,7 @@ impl Pool {
     }
 
     /// Checks a call, copies its ids to `ids`, and makes them the demand. Only scratch changes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<'a>(
         &mut self,
         layer: usize,
@@ -72,7 +75,7 @@ impl Pool {
     }
 
     /// Starts an empty answer under a new ticket.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_placement(&mut self) {
         let placement = &mut self.placement;
         placement.loads.clear();
@@ -83,14 +86,14 @@ impl Pool {
     }
 
     /// Starts an answer that counts towards `in_flight`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_call(&mut self) {
         self.now += 1;
         self.begin_placement();
     }
 
     /// Counts a call to `layer`, and returns its mode.
-    #[inline]
+    #[inline(always)]
     pub(super) fn schedule(
         &mut self,
         layer: usize,
@@ -108,7 +111,7 @@ impl Pool {
     }
 
     /// Protects a layer's routed experts and shows them to the policy, which may `nominate` misses.
-    #[inline]
+    #[inline(always)]
     pub(super) fn show(&mut self, read: &LayerCall<'_>, _call: &Call<'_>, nominate: bool) {
         let seen = Seen {
             layer: read.layer,
@@ -124,31 +127,34 @@ impl Pool {
         self.policy.observe(&self.table, &seen);
     }
 
-    /// Once the loads are chosen: counts a `span` of the demand, marks its slots as in use, and
-    /// offers it back to the policy.
-    #[inline]
-    pub(super) fn settle(&mut self, layer: usize, span: Range<usize>, prefill: bool) {
-        let keys = &self.demand.keys[span];
-        let (base, region) = (self.table.layer_keys(layer).start, self.table.region_of(layer));
-        let busy_until = self.now + self.settings.in_flight as u64;
-        let (mut placed, mut loads, mut prefetch_hits) = (0, 0, 0);
-        for &key in keys {
-            let Some(slot) = self.table.slot(key) else {
-                self.placement.unplaced.push((key - base) as i32);
-                continue;
-            };
-            let slot = &mut self.table.regions[region].slots[slot];
-            slot.busy_until = busy_until;
-            placed += 1;
-            loads += u64::from(slot.loaded_by == self.placement.ticket.serial);
-            prefetch_hits += u64::from(std::mem::take(&mut slot.prefetched));
+    /// Once its `loads` are chosen: counts a `span` of the demand, marks its slots as in use, and
+    /// leaves its evictable experts in `served`.
+    #[inline(always)]
+    pub(super) fn settle(&mut self, layer: usize, span: Range<usize>, loads: usize, prefill: bool) {
+        let (keys, slot_of) = (&self.demand.keys[span], self.table.slot_map());
+        let is_placed = |key: Key| slot_of[key as usize] != ABSENT;
+        self.served.clear();
+        push_where(&mut self.served, keys, is_placed, |key| key);
+        let (hits, unplaced) = (self.served.len() - loads, keys.len() - self.served.len());
+        if unplaced > 0 {
+            let base = self.table.layer_keys(layer).start;
+            push_where(
+                &mut self.placement.unplaced,
+                keys,
+                |key| !is_placed(key),
+                |key| (key - base) as i32,
+            );
         }
-        self.placement.hits += (placed - loads) as usize;
+        self.placement.hits += hits;
+
         let counters = self.stats[layer].phase(prefill);
-        counters.hits += placed - loads;
-        counters.loads += loads;
-        counters.unplaced += keys.len() as u64 - placed;
-        counters.prefetch_hits += prefetch_hits;
-        self.policy.offer(&self.table, layer, keys);
+        counters.hits += hits as u64;
+        counters.loads += loads as u64;
+        counters.unplaced += unplaced as u64;
+        counters.prefetch_hits +=
+            self.table.mark_used(layer, &self.served, self.now + self.settings.in_flight as u64);
+        if self.table.has_pins() {
+            self.served.retain(|&key| !self.table.is_pinned(key));
+        }
     }
 }

@@ -27,8 +27,10 @@ impl Pool {
         self.wanted.clear();
         push_misses(&self.table, &self.demand.keys, &mut self.wanted);
         self.load_wanted(Terms::forced(self.budget(), false));
-        self.policy.offer(&self.table, layer, &self.demand.keys);
-        self.offer_spared();
+        self.restore_spared();
+        for &key in self.demand.keys.iter().filter(|&&key| self.table.is_evictable(key)) {
+            self.policy.restore(&self.table, key);
+        }
 
         let (base, region) = (self.table.layer_keys(layer).start, self.table.region_of(layer));
         let Placement { loads, unplaced, hits, .. } = &mut self.placement;

@@ -51,14 +51,19 @@ impl Pool {
             self.prioritise(true);
             self.load_wanted(self.call_terms(prefill));
         }
+        for &[layer, ..] in &self.placement.loads {
+            self.layer_loads[layer as usize] += 1;
+        }
         let mut start = 0;
         for layer in 0..layers {
             let next_layer = self.table.layer_keys(layer).end;
             let end = self.demand.keys.partition_point(|&key| key < next_layer);
-            self.settle(layer, start..end, prefill);
+            let loads = std::mem::take(&mut self.layer_loads[layer]);
+            self.settle(layer, start..end, loads, prefill);
+            self.policy.offer(&self.table, layer, &self.served);
             start = end;
         }
-        self.offer_spared();
+        self.restore_spared();
         for (row, layer) in slots.chunks_mut(row_len).zip((0..layers).cycle()) {
             scan::look_up(self.isa, self.table.layer_slots(layer), row);
         }

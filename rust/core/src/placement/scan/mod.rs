@@ -1,0 +1,131 @@
+//! The passes over a call's checked ids: find the distinct ones, and replace each by its slot.
+//!
+//! Each vector kernel stands beside a portable one that gives the same results.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use super::Isa;
+use super::table::{ABSENT, Key};
+
+/// Counts `ids`, and adds `base + id` to `keys` for each id whose count was zero.
+#[inline]
+pub(super) fn tally(ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
+    let is_new = |id: i32| {
+        // Padding falls outside `counts`.
+        counts.get_mut(id as usize).is_some_and(|count| {
+            let before = *count;
+            *count = before.wrapping_add(1);
+            before == 0
+        })
+    };
+    push_where(keys, ids, is_new, |id| base + id as Key);
+}
+
+/// Adds to `out` what `convert` makes of each of `items` that passes `test`.
+///
+/// The answers are collected as bits first. That spares the processor a branch that it cannot
+/// predict, and stores whose addresses hang on earlier loads.
+#[inline(always)]
+pub(super) fn push_where<T: Copy, U>(
+    out: &mut Vec<U>,
+    items: &[T],
+    mut test: impl FnMut(T) -> bool,
+    convert: impl Fn(T) -> U,
+) {
+    for run in items.chunks(64) {
+        let answers = run.iter().fold(0, |bits: u64, &item| 2 * bits + u64::from(test(item)));
+        if answers == u64::MAX >> (64 - run.len()) {
+            out.extend(run.iter().map(|&item| convert(item)));
+            continue;
+        }
+        let mut passed = answers.reverse_bits() >> (64 - run.len());
+        while passed != 0 {
+            out.push(convert(run[passed.trailing_zeros() as usize]));
+            passed &= passed - 1;
+        }
+    }
+}
+
+/// Like [`tally`], but skips runs of ids that bring nothing new, so counts are only non-zero.
+pub(super) fn distinct(isa: Isa, ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
+    #[cfg(target_arch = "x86_64")]
+    if isa.has_avx2() && counts.len() <= avx2::MOST_EXPERTS {
+        // SAFETY: `isa` vouches for AVX2.
+        return unsafe { avx2::distinct(ids, counts, base, keys) };
+    }
+    let _ = isa;
+    let all = keys.len() + counts.len();
+    for run in ids.chunks(RUN) {
+        if run.iter().any(|&id| counts.get(id as usize) == Some(&0)) {
+            tally(run, counts, base, keys);
+            if keys.len() == all {
+                break;
+            }
+        }
+    }
+}
+
+/// Ids that a kernel takes at once.
+const RUN: usize = 32;
+
+/// Replaces each id by its entry in `slot_of`, and padding by [`ABSENT`].
+#[inline]
+pub(super) fn look_up(isa: Isa, slot_of: &[i32], ids: &mut [i32]) {
+    #[cfg(target_arch = "x86_64")]
+    let ids = if ids.len() >= super::routing::VECTOR_THRESHOLD.max(slot_of.len()) && isa.has_avx2()
+    {
+        // SAFETY: `isa` vouches for AVX2.
+        unsafe { avx2::look_up(slot_of, ids) }
+    } else {
+        ids
+    };
+    let _ = isa;
+    for id in ids {
+        *id = slot_of.get(*id as usize).copied().unwrap_or(ABSENT);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_ids(rng: &mut fastrand::Rng, experts: usize) -> Vec<i32> {
+        let common = rng.i32(0..experts as i32);
+        let id = |rng: &mut fastrand::Rng| match rng.u8(..) {
+            0..4 => rng.i32(0..experts as i32),
+            4..40 => -1,
+            _ => rng.i32(0..=common.min(9)),
+        };
+        (0..rng.usize(0..3000)).map(|_| id(rng)).collect()
+    }
+
+    #[test]
+    fn every_kernel_agrees_with_plain_code() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for experts in [1, 7, 32, 33, 255, 256, 257, 1024].repeat(20) {
+            let ids = random_ids(&mut rng, experts);
+            let mut first_seen = Vec::new();
+            for key in ids.iter().filter(|&&id| id >= 0).map(|&id| 100 + id as Key) {
+                if !first_seen.contains(&key) {
+                    first_seen.push(key);
+                }
+            }
+            let most = rng.choice([3, 254, 255, 256, 65_534, 65_535, 100_000]).unwrap();
+            let slot = |rng: &mut fastrand::Rng| [-1, most, rng.i32(0..most)][rng.usize(..3)];
+            let slot_of: Vec<_> = (0..experts).map(|_| slot(&mut rng)).collect();
+            let slots: Vec<_> =
+                ids.iter().map(|&id| if id < 0 { -1 } else { slot_of[id as usize] }).collect();
+
+            for isa in [Isa::PORTABLE, Isa::detect()] {
+                let (mut counts, mut keys) = (vec![0; experts], vec![]);
+                distinct(isa, &ids, &mut counts, 100, &mut keys);
+                assert_eq!(keys, first_seen);
+                assert_eq!(counts.iter().filter(|&&count| count > 0).count(), keys.len());
+                let mut out = ids.clone();
+                look_up(isa, &slot_of, &mut out);
+                assert_eq!(out, slots);
+            }
+        }
+    }
+}
