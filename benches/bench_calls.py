@@ -25,6 +25,14 @@ def calls_of(ids, tokens):
     return [call for step in steps for call in enumerate(step)]
 
 
+def options_for(policy, trace):
+    """Room for a quarter of the experts. `predictive` gets one pool, its best and slowest case."""
+    slots = trace.num_experts // 4
+    if policy == "predictive":
+        return {"policy": policy, "slots": slots * trace.num_layers}
+    return {"policy": policy, "slots_per_layer": slots}
+
+
 def in_parts(calls, size):
     return [calls[start : start + size] for start in range(0, len(calls) - size + 1, size)]
 
@@ -101,11 +109,11 @@ def compare(race, report, trace):
     return run
 
 
-@pytest.mark.parametrize("policy", ["lru", "lfu"])
+@pytest.mark.parametrize("policy", ["lru", "lfu", "predictive"])
 def test_one_token(compare, trace, policy):
     slots, calls = trace.num_experts // 4, calls_of(trace.experts, 1)
     rivals = {"OrderedDict": OrderedDictLru(trace.num_layers, slots).place}
-    compare(f"`{policy}`, 1 token", calls, rivals, policy=policy, slots_per_layer=slots)
+    compare(f"`{policy}`, 1 token", calls, rivals, **options_for(policy, trace))
 
 
 def test_tide(compare, trace):
@@ -115,7 +123,7 @@ def test_tide(compare, trace):
     compare("`tide`, 32 tokens", calls, rivals, policy="tide", slots_per_layer=slots)
 
 
-@pytest.mark.parametrize("policy", ["lru"])
+@pytest.mark.parametrize("policy", ["lru", "predictive"])
 def test_prefill(compare, trace, policy):
     def count(_, routing):
         return np.bincount(routing.ravel(), minlength=trace.num_experts)
@@ -123,7 +131,7 @@ def test_prefill(compare, trace, policy):
     # A router has just written its ids, so they come from a cache: four layers' arrays take turns.
     prompt = calls_of(np.resize(trace.experts, (8192, *trace.experts.shape[1:])), 8192)
     calls = [(layer, prompt[layer % 4][1]) for layer in range(trace.num_layers)] * 48
-    options = {"policy": policy, "slots_per_layer": trace.num_experts // 4}
+    options = options_for(policy, trace)
     compare(f"`{policy}`, prefill of 8,192", calls, {"`bincount`": count}, True, **options)
 
 

@@ -150,6 +150,23 @@ class Ledger:
         for place in [place for place in self.holds if self.loaded_by.get(place) is p]:
             del self.holds[place]
 
+    def can_resize(self, sizes):
+        capacity = [sizes["slots"]] if self.shared else sizes["slots_per_layer"]
+        needs = Counter(self.place(layer, 0)[0] for layer, _ in self.pinned)
+        held = [place for place, key in self.holds.items() if key in self.pinned]
+        return all(count <= capacity[n] for n, count in needs.items()) and all(
+            slot < capacity[region] for region, slot in held
+        )
+
+    def resize(self, sizes, evicted):
+        self.set_capacity(sizes)
+        kept = {(n, slot) for n, slots in enumerate(self.capacity) for slot in range(slots)}
+        dropped = [[*self.holds.pop(place), place[1]] for place in sorted(set(self.holds) - kept)]
+        assert evicted.tolist() == dropped
+        self.counts["evictions"] += len(dropped)
+        for used in self.uses:
+            used &= kept
+
     def agrees_with(self, pool):
         rows = sorted([*key, slot] for (_, slot), key in self.holds.items())
         assert pool.residents().tolist() == rows

@@ -12,7 +12,7 @@ from moeplace import Trace
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_TRACES = Path(os.environ.get("MOEPLACE_TRACES", ROOT.parent / "shared" / "traces"))
-POLICIES = ("lru", "lfu", "tide", "static")
+POLICIES = ("predictive", "lru", "lfu", "tide", "static")
 
 
 def public_file(name):

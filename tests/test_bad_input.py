@@ -83,6 +83,8 @@ def test_other_refused_calls(impl):
         impl.place_step(pool, [[[0], [9]]])
     with refusal(impl, ValueError, "likely[1] is 8"):
         impl.prefetch_experts(pool, 0, [0, 8])
+    with refusal(impl, ValueError, "made with slots, so resize needs slots too"):
+        pool.resize(slots_per_layer=2)
     with refusal(impl, ValueError, "another pool"):
         pool.cancel(impl.place_experts(impl.ExpertPool(2, 8, slots=3), 0, [0]))
     assert (pool.stats().calls, len(pool.residents())) == (0, 0)

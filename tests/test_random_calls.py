@@ -118,6 +118,22 @@ class Twins:
         self.python.clear()
         self.ledger.holds.clear()
 
+    def resize(self):
+        none = np.zeros(self.layers, int)
+        sizes = random_sizes(self.rng, self.layers, self.experts, self.ledger.shared, none)
+        if self.ledger.can_resize(sizes):
+            evicted = self.rust.resize(**sizes)
+            assert evicted.tolist() == self.python.resize(**sizes).tolist()
+            self.ledger.resize(sizes, evicted)
+            return
+        for pool in (self.rust, self.python):
+            with pytest.raises(ValueError, match="pinned"):
+                pool.resize(**sizes)
+
+    def reload(self):
+        if self.rust.policy != "predictive":  # It learns anew, and so parts ways with its twin.
+            self.rust, self.answers = moeplace.ExpertPool.from_bytes(self.rust.to_bytes()), []
+
     def restart(self):
         self.rust.restart_schedule()
         self.python.restart_schedule()
@@ -138,6 +154,8 @@ ACTIONS = {
     Twins.prefetch: 10,
     Twins.cancel: 5,
     Twins.clear: 1,
+    Twins.resize: 2,
+    Twins.reload: 1,
     Twins.restart: 2,
     Twins.refuse: 2,
 }

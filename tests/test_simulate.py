@@ -58,6 +58,33 @@ def test_bad_arguments():
         simulate("trace.npz", slots=2)
 
 
+def test_the_yardsticks_by_hand():
+    trace = Trace(np.array([0, 0, 0, 0, 1, 2, 0, 1]).reshape(-1, 1, 1), 3)
+    loads = {p: simulate(trace, slots=2, policy=p).loads for p in ("lru", "class-lru", "optimal")}
+    assert loads == {"lru": 5, "class-lru": 4, "optimal": 4}
+    assert simulate(trace, slots=2, policy="optimal", on_miss="bypass").misses_per_token == 3 / 8
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_policy_beats_the_optimum(seed):
+    rng = np.random.default_rng(seed)
+    trace = Trace(rng.integers(-1, 9, (80, 3, 2)), 9, step=np.sort(rng.integers(0, 70, 80)))
+    best = simulate(trace, slots=12, policy="optimal").loads
+    assert all(
+        best <= simulate(trace, slots=12, policy=p).loads
+        for p in ("predictive", "lfu", "class-lru")
+    )
+
+
+@pytest.mark.parametrize("policy", ["class-lru", "optimal"])
+def test_the_baselines_of_the_yardsticks(policy):
+    for row in baselines():
+        result = simulate(
+            public_trace(row["trace"]).decode_only(), slots=row["slots"], policy=policy
+        )
+        assert result.loads == pytest.approx(row[policy.replace("-", "_")], rel=0.001)
+
+
 @pytest.mark.parametrize(("slots", "misses"), [(96, 43_225), (192, 37_156)])
 def test_the_published_lru_misses(slots, misses):
     trace = public_trace("published/qwen1.5-moe-prose")

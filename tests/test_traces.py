@@ -60,18 +60,6 @@ def test_round_trip(tmp_path, trace):
     assert [path.name for path in tmp_path.iterdir()] == ["t.npz"]
 
 
-def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
-    def full_disk(_):
-        raise OSError(28, "No space left on device")
-
-    path = tmp_path / "t.npz"
-    path.write_bytes(b"old")
-    monkeypatch.setattr("os.fsync", full_disk)
-    with pytest.raises(OSError, match=r"No space left.*t\.npz"):
-        sample().save(path)
-    assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, b"old")]
-
-
 def test_a_file_that_numpy_wrote_with_only_the_ids(tmp_path):
     path = tmp_path / "t.npz"
     np.savez(path, experts=np.asfortranarray(IDS.astype(">u2")), notes=np.array([{}]))

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, Self, final
+from os import PathLike
+from typing import Any, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,7 +25,11 @@ __all__ = [
     "place_waves",
     "prefetch_experts",
     "replay",
+    "write_atomically",
 ]
+
+_Path: TypeAlias = str | PathLike[str]
+_PerLayer: TypeAlias = int | Sequence[int] | NDArray[np.integer[Any]]
 
 __version__: str
 INSTRUCTION_SET: str
@@ -99,8 +104,8 @@ class ExpertPool:
         num_experts: int,
         *,
         slots: int | None = None,
-        slots_per_layer: int | Sequence[int] | NDArray[np.integer[Any]] | None = None,
-        policy: str = "lru",
+        slots_per_layer: _PerLayer | None = None,
+        policy: str = "predictive",
         on_miss: str = "load",
         max_loads: int | None = None,
         refresh_interval: int = 1,
@@ -122,6 +127,15 @@ class ExpertPool:
     def slot_map(self) -> NDArray[np.int32]: ...
     def cancel(self, placement: Placement) -> None: ...
     def clear(self) -> None: ...
+    def resize(
+        self, *, slots: int | None = None, slots_per_layer: _PerLayer | None = None
+    ) -> NDArray[np.int32]: ...
+    def save(self, path: _Path) -> None: ...
+    @staticmethod
+    def load(path: _Path) -> ExpertPool: ...
+    def to_bytes(self) -> bytes: ...
+    @staticmethod
+    def from_bytes(data: bytes) -> ExpertPool: ...
     def restart_schedule(self) -> None: ...
     def stats(self) -> PoolStats: ...
 
@@ -222,3 +236,4 @@ def replay(
     prefill: NDArray[np.bool_],
     keywords: dict[str, Any],
 ) -> SimulationResult: ...
+def write_atomically(path: _Path, data: bytes) -> None: ...

@@ -7,6 +7,7 @@ from importlib import resources
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -14,7 +15,8 @@ from rich.table import Table
 from moeplace import ExpertPool, Trace, place_experts, simulate
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-POLICIES = ("lru", "lfu", "tide", "static")
+POLICIES = ("predictive", "lru", "lfu", "tide", "static")
+YARDSTICKS = ("class-lru", "optimal")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     per_layer = arguments.slots_per_layer
     if not 0 <= per_layer <= trace.num_experts:
         raise ValueError(f"--slots-per-layer must be 0 to {trace.num_experts}, got {per_layer}")
-    rows = [_measure(trace, policy, per_layer) for policy in POLICIES]
+    rows = [_measure(trace, policy, per_layer) for policy in POLICIES + YARDSTICKS]
     if arguments.json:
         print(json.dumps({"model": MODEL, "slots_per_layer": per_layer, "policies": rows}))
     else:
@@ -45,22 +47,23 @@ def bundled_trace() -> Trace:
         return Trace.load(path)
 
 
+def most_routed(trace: Trace, slots: int) -> NDArray[np.bool_]:
+    """A mask of the most-routed experts, over all layers, in the first tenth of the trace."""
+    shape = (trace.num_layers, trace.num_experts)
+    profile, counts = trace.experts[: trace.num_tokens // 10], np.zeros(shape, int)
+    np.add.at(counts, (np.arange(trace.num_layers)[:, None], profile), profile >= 0)
+    return (-counts).argsort(axis=None, kind="stable").argsort().reshape(shape) < slots
+
+
 def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
-    keywords: dict[str, Any] = {"policy": policy, "slots_per_layer": per_layer}
+    slots = per_layer * trace.num_layers
+    keywords: dict[str, Any] = {"policy": policy}
+    # Engines run these two within each layer. The others are at their best with one pool.
+    keywords |= {"slots_per_layer": per_layer} if policy in ("lru", "tide") else {"slots": slots}
     if policy == "static":
-        keywords["initial"] = _most_routed(trace, per_layer)
-    result = simulate(trace, **keywords).to_dict()
-    return {"policy": policy, **result, "call_ns": _time_a_call(trace, keywords)}
-
-
-def _most_routed(trace: Trace, per_layer: int) -> Any:
-    """A mask of each layer's most-routed experts in the first tenth of the trace."""
-    profile = trace.experts[: trace.num_tokens // 10]
-    mask = np.zeros((trace.num_layers, trace.num_experts), bool)
-    for layer in range(trace.num_layers):
-        counts = np.bincount(profile[:, layer].ravel(), minlength=trace.num_experts)
-        mask[layer, np.argsort(-counts, kind="stable")[:per_layer]] = True
-    return mask
+        keywords["initial"] = most_routed(trace, slots)
+    call_ns = None if policy in YARDSTICKS else _time_a_call(trace, keywords)
+    return {"policy": policy, **simulate(trace, **keywords).to_dict(), "call_ns": call_ns}
 
 
 def _time_a_call(trace: Trace, keywords: dict[str, Any]) -> float:
@@ -83,13 +86,19 @@ def _print_table(trace: Trace, per_layer: int, rows: list[dict[str, Any]]) -> No
             f"{row['loads_per_token']:.1f}",
             f"{row['unplaced'] / row['tokens']:.1f}",
             f"{row['hit_rate']:.1%}",
-            f"{row['call_ns']:,.0f} ns",
+            "" if row["call_ns"] is None else f"{row['call_ns']:,.0f} ns",
         )
     console = Console(highlight=False)
     console.print(f"{MODEL}: {rows[0]['tokens']:,} generated tokens")
     console.print(
         f"{trace.num_layers} layers, top-{trace.top_k} of {trace.num_experts} experts, "
-        f"room for {per_layer} a layer"
+        f"{per_layer * trace.num_layers} slots ({per_layer} a layer)"
     )
     console.print(table)
-    console.print("static keeps the most-routed experts of the first tenth of the trace.")
+    misses = {row["policy"]: row["misses_per_token"] for row in rows}
+    console.print(
+        f"predictive, the default, has {misses['predictive'] / misses['class-lru']:.0%} of the "
+        f"misses of class-lru (llama.cpp's policy) and {misses['predictive'] / misses['lru']:.0%} "
+        "of those of lru (SGLang's). static keeps the most-routed experts of the trace's first "
+        "tenth; optimal knows the future."
+    )

@@ -1,7 +1,8 @@
 """Placement in plain Python and numpy, with results identical to the Rust core's.
 
 It is the oracle of the tests and the other side of the benchmarks, and the shortest exact
-statement of the rules. It refuses the same calls as the core, in fewer words.
+statement of the rules. It refuses the same calls as the core, in fewer words. It does not
+save pools.
 """
 
 from moeplace.reference.calls import place_experts, place_step, place_waves, prefetch_experts

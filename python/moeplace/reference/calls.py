@@ -68,6 +68,9 @@ def prefetch_experts(pool: ExpertPool, layer: int, likely: ArrayLike) -> Placeme
             table.slot_of[key].prefetched = True
         unpinned = [key for key in wanted[:loaded] if key not in table.pinned]
         pool.chooser.moved(table.region_of(seen.layer), [], unpinned)
+        for key in seen.keys:
+            if key in table.slot_of and key not in table.pinned:
+                pool.chooser.prefetched(key)
         pool.counters[seen.layer][False].prefetch_loads += loaded
         placement.hits = len(seen.keys) - len(wanted)
         placement.unplaced_ids = [key % table.experts for key in wanted[loaded:]]

@@ -43,6 +43,9 @@ class Policy:
         """Whether a miss that need not load is worth evicting `victim` for."""
         return self.worth(miss) >= self.worth(victim)
 
+    def prefetched(self, key: int) -> None:
+        """Says that a prefetch named a resident that is not pinned."""
+
     def victims(self, region: int, routed: set[int]) -> Iterator[int]:
         """The residents that a call which routes to `routed` may evict, first to go first."""
         return iter(())

@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from moeplace.reference import policies
 from moeplace.reference.arguments import MAX_SIZE, bools, choice, within
-from moeplace.reference.results import Counters, Placement, PoolStats, totals
+from moeplace.reference.predictive import Predictive
+from moeplace.reference.results import Counters, Placement, PoolStats, rows, totals
 from moeplace.reference.table import Slot, Table
 
 POLICIES: dict[str, Callable[[Table], policies.Policy]] = {
+    "predictive": Predictive,
     "lru": policies.Lru,
     "lfu": policies.Lfu,
     "tide": policies.Tide,
@@ -30,7 +32,7 @@ class ExpertPool:
         *,
         slots: int | None = None,
         slots_per_layer: int | Sequence[int] | None = None,
-        policy: str = "lru",
+        policy: str = "predictive",
         on_miss: str = "load",
         max_loads: int | None = None,
         refresh_interval: int = 1,
@@ -105,6 +107,28 @@ class ExpertPool:
 
     def clear(self) -> None:
         self._vacate_where(lambda _: True)
+
+    def resize(
+        self, *, slots: int | None = None, slots_per_layer: int | Sequence[int] | None = None
+    ) -> NDArray[np.int32]:
+        capacities, table = self._capacities(slots, slots_per_layer), self.table
+        if (slots is not None) != table.shared:
+            raise ValueError("resize needs the keyword that the pool was made with")
+        with self.lock:
+            for region, capacity in zip(table.regions, capacities, strict=True):
+                dropped = {slot.holder for slot in region.slots[capacity:]}
+                if capacity < region.pinned or dropped & table.pinned:
+                    raise ValueError("cannot drop the slot of a pinned expert")
+            evicted = []
+            for index, capacity in enumerate(capacities):
+                region = table.regions[index]
+                keys = [slot.holder for slot in region.slots[capacity:] if slot.holder is not None]
+                evicted += [table.vacate(index, key) for key in keys]
+                self.chooser.moved(index, keys, [])
+                region.resize(capacity)
+            for layer, _, _ in evicted:
+                self.counters[layer][False].evictions += 1
+        return rows(evicted)
 
     def restart_schedule(self) -> None:
         with self.lock:

@@ -24,9 +24,15 @@ class Region:
     """Slots that some layers share: all layers, or one."""
 
     def __init__(self, capacity: int, pinned: int) -> None:
-        self.slots = [Slot(number) for number in range(capacity)]
-        self.free = set(range(capacity))
+        self.slots: list[Slot] = []
+        self.free: set[int] = set()
         self.pinned = pinned
+        self.resize(capacity)
+
+    def resize(self, capacity: int) -> None:
+        """Adds empty slots, or drops the top ones, which must be empty."""
+        self.slots[capacity:] = map(Slot, range(len(self.slots), capacity))
+        self.free = {slot.number for slot in self.slots if slot.holder is None}
 
     @property
     def unpinned_slots(self) -> int:

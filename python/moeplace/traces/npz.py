@@ -1,6 +1,8 @@
 """The native trace file: an `.npz` without pickles."""
 
+import io
 import math
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -10,7 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from moeplace._files import StrPath, replacing
+from moeplace._native import write_atomically
+
+StrPath = str | os.PathLike[str]
 
 FIELDS = ("experts", "num_experts", "step", "request", "prefill")
 MAX_ITEMS = 1 << 31
@@ -46,8 +50,9 @@ def write(path: StrPath, fields: dict[str, Any]) -> None:
     experts, num_experts = fields["experts"], fields["num_experts"]
     widest = -num_experts if experts.min(initial=0) < 0 else num_experts - 1
     stored = fields | {"experts": experts.astype(np.min_scalar_type(widest))}
-    with replacing(path) as file:
-        np.savez_compressed(file, **stored)
+    file = io.BytesIO()
+    np.savez_compressed(file, **stored)
+    write_atomically(path, file.getvalue())
 
 
 def _why_no_archive(start: bytes) -> str:

@@ -9,7 +9,8 @@ from moeplace.traces.trace import Trace
 def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
     """Replays `trace` through a new pool, with a call for each step and layer.
 
-    The keywords are those of `ExpertPool`. Prefill steps are replayed, but only decode steps are
+    The keywords are those of `ExpertPool`. `policy` may also be "class-lru", which is llama.cpp's,
+    or "optimal", which knows the future. Prefill steps are replayed, but only decode steps are
     counted. The GIL is released, so several threads can replay at once.
     """
     if not isinstance(trace, Trace):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from moeplace import _native
-from moeplace._files import StrPath
 from moeplace.traces import npz
+from moeplace.traces.npz import StrPath
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray

@@ -5,6 +5,7 @@ mod arrays;
 mod config;
 mod placement;
 mod replay;
+mod storage;
 
 use pyo3::prelude::*;
 
@@ -16,5 +17,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.py().import("numpy")?;
     config::register(module)?;
     placement::register(module)?;
-    replay::register(module)
+    replay::register(module)?;
+    storage::register(module)
 }

@@ -1,12 +1,13 @@
 //! `simulate`'s loop and its result.
 
-use moeplace_core::placement::{Isa, PoolSettings, Slots};
-use moeplace_core::replay::{Replay, ReplayResult, Trace};
+use moeplace_core::config::WireEnum;
+use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Slots};
+use moeplace_core::replay::{Replay, ReplayResult, Trace, Yardstick};
 use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
-use crate::arguments::{count, integers, value_error};
+use crate::arguments::{count, integers, shown, value_error};
 use crate::arrays;
 use crate::placement::{ExpertPool, refused};
 
@@ -112,6 +113,20 @@ fn checked_ids<'py>(
     })
 }
 
+/// If `keywords` name a policy that pools do not have, returns it and puts `lru` in its place.
+fn take_yardstick(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Yardstick>> {
+    let Some(policy) = keywords.get_item("policy")? else { return Ok(None) };
+    let name = policy.str()?.to_string();
+    if policy.is_none() || PolicyKind::parse(&name).is_ok() {
+        return Ok(None);
+    }
+    keywords.set_item("policy", PolicyKind::Lru.wire_name())?;
+    Yardstick::parse(&name).map(Some).map_err(|_| {
+        let (ours, others) = (PolicyKind::choices(), Yardstick::choices());
+        value_error(format!("policy must be one of {ours}, {others}, got {}", shown(&policy)))
+    })
+}
+
 /// Replays a trace's arrays through a new pool that is made from `keywords`.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
@@ -136,12 +151,14 @@ fn replay(
         request.as_slice()?,
         prefill.as_slice()?,
     );
+    let keywords = keywords.copy()?;
+    let yardstick = take_yardstick(&keywords)?;
     // Going through the class leaves one reader of its keywords.
-    let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(keywords))?;
+    let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(&keywords))?;
     let settings = model.cast::<ExpertPool>()?.get().lock(py).pool.settings().clone();
     drop(model);
 
-    let mut replay = py.detach(|| Replay::new(trace?, settings)).map_err(refused)?;
+    let mut replay = py.detach(|| Replay::new(trace?, settings, yardstick)).map_err(refused)?;
     loop {
         if let Some(result) = py.detach(|| replay.advance(IDS_PER_STRETCH)).map_err(refused)? {
             return Ok(SimulationResult(result));

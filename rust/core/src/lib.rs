@@ -1,7 +1,11 @@
 //! Decides which experts of a Mixture-of-Experts model sit in fast memory.
 //!
-//! This crate knows nothing of Python. [`replay`] builds on [`placement`], which does no I/O.
+//! This crate knows nothing of Python. [`replay`] and [`storage`] build on [`placement`], which
+//! does no I/O.
+
+#![forbid(unsafe_code)]
 
 pub mod config;
 pub mod placement;
 pub mod replay;
+pub mod storage;

@@ -41,3 +41,10 @@ fn decode_calls_allocate_nothing() {
         }
     }
 }
+
+#[test]
+fn a_pool_for_deepseek_v3_takes_under_16_mib() {
+    let settings = PoolSettings::new(58, 256, Slots::Shared(4096));
+    let counted = allocation_counter::measure(|| drop(Pool::new(settings).unwrap()));
+    assert!((1 << 20..16 << 20).contains(&counted.bytes_max), "{counted:?}");
+}

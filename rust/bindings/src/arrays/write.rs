@@ -56,7 +56,7 @@ impl<'py> Unshared<'py> {
             );
             let array = Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked();
             let len = shape.iter().product();
-            header(&array).data.cast::<i32>().write_bytes(0, len);
+            header(&array).data.write_bytes(0, len * size_of::<i32>());
             Ok(Self { array, len })
         }
     }
@@ -91,12 +91,12 @@ fn int32(py: Python<'_>) -> &Bound<'_, PyArrayDescr> {
     INT32.get_or_init(py, || numpy::dtype::<i32>(py).unbind()).bind(py)
 }
 
-/// Hands out small arrays again once their owners have dropped them, as `enumerate` does with its
+/// Hands out arrays again once their owners have dropped them, as `enumerate` does with its
 /// tuple. Creating and freeing two arrays would take longer than the decision that they carry.
 #[derive(Default)]
 pub struct Recycler {
-    /// By a hash of the number of items. There are two places for each, because a loop still
-    /// holds one result while it asks for the next.
+    /// By a hash of the number of items; the last is for all larger arrays. There are two places
+    /// in each, because a loop still holds one result while it asks for the next.
     shelves: [[Option<Kept>; 2]; 32],
 }
 
@@ -107,7 +107,8 @@ struct Kept {
 }
 
 impl Recycler {
-    const MOST_ITEMS: usize = 1024;
+    const SMALL_ITEMS: usize = 1 << 10;
+    const MOST_ITEMS: usize = 1 << 17;
 
     /// An array of this `shape`, with any values in it.
     #[inline(always)]
@@ -117,14 +118,15 @@ impl Recycler {
             [rows, columns] => rows * columns,
             _ => shape.iter().product(),
         };
-        let shelf = &mut self.shelves[(len + len / 32) % 32];
+        let places = &mut self.shelves[if len <= Self::SMALL_ITEMS { len % 31 } else { 31 }];
         let int32 = int32(py).as_dtype_ptr();
-        if let Some(kept) = shelf.iter().flatten().find(|kept| kept.is_reusable(py, int32, shape)) {
+        if let Some(kept) = places.iter().flatten().find(|kept| kept.is_reusable(py, int32, shape))
+        {
             return Ok(Unshared { array: kept.array.bind(py).clone(), len });
         }
         let new = Unshared::zeros(py, shape)?;
         if len <= Self::MOST_ITEMS {
-            Self::keep(shelf, &new.array);
+            Self::keep(places, &new.array);
         }
         Ok(new)
     }
@@ -132,11 +134,11 @@ impl Recycler {
     /// Replaces the older array of a shelf, unless freeing it would run a weak reference's
     /// callback: the caller holds the pool's lock.
     #[inline(never)]
-    fn keep(shelf: &mut [Option<Kept>; 2], new: &Bound<'_, PyUntypedArray>) {
+    fn keep(places: &mut [Option<Kept>; 2], new: &Bound<'_, PyUntypedArray>) {
         let is_watched = |kept: &Kept| !header(kept.array.bind(new.py())).weakreflist.is_null();
-        shelf.swap(0, 1);
-        if !shelf[0].as_ref().is_some_and(is_watched) {
-            shelf[0] = Some(Kept { array: new.clone().unbind(), flags: header(new).flags });
+        places.swap(0, 1);
+        if !places[0].as_ref().is_some_and(is_watched) {
+            places[0] = Some(Kept { array: new.clone().unbind(), flags: header(new).flags });
         }
     }
 }

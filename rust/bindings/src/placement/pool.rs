@@ -1,5 +1,6 @@
 //! `ExpertPool`.
 
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use moeplace_core::config::WireEnum;
@@ -12,6 +13,7 @@ use super::result::{Placement, rows};
 use super::stats::PoolStats;
 use crate::arguments::{choice, count, mask, value_error};
 use crate::arrays::{self, Recycler};
+use crate::storage;
 
 type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
@@ -66,7 +68,7 @@ impl ExpertPool {
             max_loads=None, refresh_interval=None, in_flight=None, initial=None, pinned=None
         ),
         text_signature = "(num_layers, num_experts, *, slots=None, slots_per_layer=None, \
-            policy='lru', on_miss='load', max_loads=None, refresh_interval=1, in_flight=1, \
+            policy='predictive', on_miss='load', max_loads=None, refresh_interval=1, in_flight=1, \
             initial=None, pinned=None)"
     )]
     #[allow(clippy::too_many_arguments, reason = "Python keywords")]
@@ -166,6 +168,48 @@ impl ExpertPool {
     /// Empties every slot. The policy keeps what it learned.
     fn clear(&self, py: Python<'_>) {
         self.lock(py).pool.clear();
+    }
+
+    /// Drops slots from the top, or adds some. Give the keyword that the pool was made with. Returns
+    /// the evicted rows (layer, expert, slot). The policy keeps what it learned.
+    #[pyo3(signature = (*, slots=None, slots_per_layer=None))]
+    fn resize<'py>(
+        &self,
+        py: Python<'py>,
+        slots: Given,
+        slots_per_layer: Given,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let slots = read_slots(slots, slots_per_layer)?;
+        let evicted = self.lock(py).pool.resize(slots).map_err(refused)?;
+        rows(py, evicted.as_flattened())
+    }
+
+    /// Writes the settings, residents, counters and recent routing to `path`, atomically.
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        storage::write_atomically(py, path, &self.to_bytes(py)?)
+    }
+
+    /// Reads a saved pool. Its experts are not in your buffer yet: copy `residents()` first.
+    #[staticmethod]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    fn load(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        storage::load_pool(py, &path).map(Self::wrap)
+    }
+
+    /// What `save` would write.
+    fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let snapshot = self.lock(py).pool.snapshot();
+        storage::encode_pool(py, snapshot)
+    }
+
+    /// Like `load`, from the result of `to_bytes`.
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, data: &[u8]) -> PyResult<Self> {
+        storage::decode_pool(py, data).map(Self::wrap)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (Vec<u8>,))> {
+        Ok((py.get_type::<Self>().getattr("from_bytes")?, (self.to_bytes(py)?,)))
     }
 
     /// Makes each layer's next decode call a refresh, as when a new diffusion block starts.

@@ -29,6 +29,12 @@ pub enum PlacementError {
     ExpertId { name: &'static str, index: Vec<usize>, value: i128, experts: usize },
     #[error("place_waves cannot give expert {expert} of layer {layer} a slot: {reason}")]
     Unservable { layer: usize, expert: usize, reason: &'static str },
+    #[error("this pool was made with {0}, so resize needs {0} too")]
+    ResizeKind(&'static str),
+    #[error("cannot drop slot {slot}: it holds expert {expert} of layer {layer}, which is pinned")]
+    DropsPinned { layer: i32, expert: i32, slot: i32 },
+    #[error("its field '{0}' does not fit the rest")]
+    Inconsistent(&'static str),
     #[error("this placement comes from another pool")]
     ForeignPlacement,
     #[error("cannot allocate {0} bytes")]

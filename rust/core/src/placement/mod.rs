@@ -25,6 +25,7 @@ mod pool;
 mod routing;
 mod scan;
 mod settings;
+mod snapshot;
 mod stats;
 pub(crate) mod table;
 
@@ -38,4 +39,5 @@ pub use routing::{Ids, Routing};
 pub use settings::{
     MAX_EXPERTS, MAX_IN_FLIGHT, MAX_SLOTS, Mask, OnMiss, PolicyKind, PoolSettings, Slots,
 };
+pub use snapshot::Snapshot;
 pub use stats::{Counters, LayerStats, Stats};

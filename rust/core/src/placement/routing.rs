@@ -1,5 +1,9 @@
 //! Arrays of expert ids as callers hold them, and their checked copy as `i32`.
 
+use fearless_simd::Simd;
+use fearless_simd_macros::simd;
+
+use super::isa::with_simd;
 use super::{Isa, PlacementError};
 
 /// Below this many ids, scalar code is done before vector code has paid for its set-up.
@@ -66,6 +70,11 @@ ids! {
     U16(u16) as i32, 0;
     U32(u32) as i32, 0;
     U64(u64) as i64, 0;
+}
+
+#[simd]
+fn narrow_many<S: Simd>(_: S, ids: Ids<'_>, last: i32, out: &mut [i32]) -> bool {
+    ids.narrow(last, out)
 }
 
 /// An array of expert ids in C order.
@@ -144,12 +153,12 @@ impl<'a> Routing<'a> {
         out: &mut [i32],
     ) -> Result<(), PlacementError> {
         self.check_count(name, out.len())?;
-        let isa = if out.len() < VECTOR_THRESHOLD { Isa::PORTABLE } else { isa };
         let last = i32::try_from(experts).map_or(i32::MAX, |experts| experts - 1);
-        let in_range = isa.run(
-            #[inline(always)]
-            || self.ids.narrow(last, out),
-        );
+        let in_range = if out.len() < VECTOR_THRESHOLD {
+            self.ids.narrow(last, out)
+        } else {
+            with_simd!(isa, simd => narrow_many(simd, self.ids, last, out))
+        };
         if in_range { Ok(()) } else { Err(self.first_bad_id(name, experts)) }
     }
 

@@ -16,8 +16,10 @@ wire_enum! {
     /// How victims are chosen.
     #[derive(Default)]
     PolicyKind as "policy" {
-        /// The least recently used.
+        /// The one whose next use is expected last, going by earlier routing.
         #[default]
+        Predictive = "predictive",
+        /// The least recently used.
         Lru = "lru",
         /// The least often used; ties go by recency.
         Lfu = "lfu",
@@ -41,7 +43,8 @@ wire_enum! {
 }
 
 /// How many slots there are, and who shares them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Slots {
     /// One set for all layers.
     Shared(usize),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::memory::{filled, reserved};
+use super::memory::{filled, grow, reserved};
 use super::{Mask, PlacementError, PoolSettings, Row};
 
 /// An expert of a layer: `layer * experts + expert`.
@@ -24,7 +24,7 @@ pub(super) struct Slot {
 }
 
 /// Slots that some layers share: all layers, or one.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Region {
     pub slots: Vec<Slot>,
     /// How many slots have no holder.
@@ -33,6 +33,8 @@ pub(super) struct Region {
     lowest_free: usize,
     /// Pinned experts, resident or not. Never more than there are slots.
     pub pinned: usize,
+    /// The serial of the latest placement that ran out of slots here.
+    pub closed_by: u64,
 }
 
 impl Region {
@@ -56,6 +58,8 @@ pub(crate) struct Table {
     pub layers: usize,
     pub experts: usize,
     shared: bool,
+    /// Over all regions.
+    slot_count: usize,
     /// By key: the slot within the key's region, or [`ABSENT`].
     slot_of: Vec<i32>,
     /// By key; empty if nothing is pinned.
@@ -66,6 +70,27 @@ pub(crate) struct Table {
 impl Table {
     /// Holds the initial and pinned experts, in key order.
     pub(super) fn new(settings: &PoolSettings) -> Result<Self, PlacementError> {
+        let mut table = Self::empty(settings)?;
+        let has = |mask: &Option<Mask>, key| mask.as_ref().is_some_and(|m| m.values[key as usize]);
+        let is_first = |&key: &Key| has(&settings.initial, key) || has(&settings.pinned, key);
+        let masks = if table.has_pins() { "initial and pinned hold" } else { "initial holds" };
+        for region in 0..table.region_count() {
+            let first = table.region_keys(region).filter(is_first);
+            table.check_room(
+                region,
+                table.regions[region].slots.len(),
+                masks,
+                first.clone().count(),
+            )?;
+            for (slot, key) in first.enumerate() {
+                table.fill(region, slot, key, 0);
+            }
+        }
+        Ok(table)
+    }
+
+    /// Holds nothing, not even the pinned experts.
+    pub(super) fn empty(settings: &PoolSettings) -> Result<Self, PlacementError> {
         settings.check()?;
         let (layers, experts) = (settings.num_layers, settings.num_experts);
         let capacities = settings.slots.capacities(layers)?;
@@ -73,26 +98,45 @@ impl Table {
             layers,
             experts,
             shared: settings.slots.is_shared(),
+            slot_count: 0,
             slot_of: filled(ABSENT, layers * experts)?,
             pinned: settings.pinned.as_ref().map(|mask| mask.values.clone()).unwrap_or_default(),
             regions: reserved(capacities.len())?,
         };
-        let has = |mask: &Option<Mask>, key| mask.as_ref().is_some_and(|m| m.values[key as usize]);
+        for region in 0..capacities.len() {
+            let pinned = table.region_keys(region).filter(|&key| table.is_pinned(key)).count();
+            table.regions.push(Region { pinned, ..Region::default() });
+        }
+        table.prepare_resize(&capacities)?;
         for (region, capacity) in capacities.into_iter().enumerate() {
-            let keys = table.region_keys(region);
-            let pinned = keys.clone().filter(|&key| table.is_pinned(key)).count();
-            let first =
-                keys.filter(|&key| has(&settings.initial, key) || has(&settings.pinned, key));
-            table.check_room(region, capacity, "pinned holds", pinned)?;
-            let masks = if pinned == 0 { "initial holds" } else { "initial and pinned hold" };
-            table.check_room(region, capacity, masks, first.clone().count())?;
-            let slots = filled(Slot::default(), capacity)?;
-            table.regions.push(Region { slots, free: capacity, lowest_free: 0, pinned });
-            for (slot, key) in first.enumerate() {
-                table.fill(region, slot, key, 0);
-            }
+            table.resize(region, capacity);
         }
         Ok(table)
+    }
+
+    /// Does all that can fail in giving the regions these `capacities`, and changes nothing.
+    pub(super) fn prepare_resize(&mut self, capacities: &[usize]) -> Result<(), PlacementError> {
+        for (region, &capacity) in capacities.iter().enumerate() {
+            self.check_room(region, capacity, "pinned holds", self.regions[region].pinned)?;
+            let mut dropped = self.regions[region].slots.iter().enumerate().skip(capacity);
+            let is_pinned = |&key: &Key| self.is_pinned(key);
+            if let Some([layer, expert, slot]) =
+                dropped.find_map(|(at, slot)| Some(self.row(slot.holder.filter(is_pinned)?, at)))
+            {
+                return Err(PlacementError::DropsPinned { layer, expert, slot });
+            }
+            grow(&mut self.regions[region].slots, capacity)?;
+        }
+        Ok(())
+    }
+
+    /// Adds empty slots to a region, or drops its top ones, which must be empty.
+    pub(super) fn resize(&mut self, region: usize, capacity: usize) {
+        let region = &mut self.regions[region];
+        region.free = region.free + capacity - region.slots.len();
+        region.lowest_free = region.lowest_free.min(capacity).min(region.slots.len());
+        self.slot_count = self.slot_count + capacity - region.slots.len();
+        region.slots.resize(capacity, Slot::default());
     }
 
     fn check_room(
@@ -111,6 +155,11 @@ impl Table {
 
     pub fn key_count(&self) -> usize {
         self.slot_of.len()
+    }
+
+    #[inline]
+    pub fn slot_count(&self) -> usize {
+        self.slot_count
     }
 
     pub fn region_count(&self) -> usize {

@@ -1,7 +1,9 @@
 //! Replay of recorded routing through the same pool that serves live calls.
 
+mod class_lru;
+mod optimal;
 mod simulate;
 mod trace;
 
-pub use simulate::{Replay, ReplayResult};
+pub use simulate::{Replay, ReplayResult, Yardstick};
 pub use trace::Trace;

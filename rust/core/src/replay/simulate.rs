@@ -3,7 +3,20 @@
 use std::ops::Range;
 
 use super::Trace;
+use super::class_lru::ClassLru;
+use super::optimal::Optimal;
+use crate::config::wire_enum;
 use crate::placement::{Call, PlacementError, Pool, PoolSettings, Prefill, Routing, filled};
+
+wire_enum! {
+    /// A policy that only a replay has, to measure the others by.
+    Yardstick as "yardstick" {
+        /// llama.cpp's policy.
+        ClassLru = "class-lru",
+        /// Belady's rule, which knows the future.
+        Optimal = "optimal",
+    }
+}
 
 /// Totals over the decode steps of a replay, summed over layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,9 +71,19 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    /// Starts to replay `trace` through a new pool.
-    pub fn new(trace: Trace<'a>, settings: PoolSettings) -> Result<Self, PlacementError> {
-        let pool = Pool::new(settings)?;
+    /// Starts to replay `trace` through a new pool. A `yardstick` replaces the settings' policy.
+    pub fn new(
+        trace: Trace<'a>,
+        settings: PoolSettings,
+        yardstick: Option<Yardstick>,
+    ) -> Result<Self, PlacementError> {
+        let pool = match yardstick {
+            None => Pool::new(settings),
+            Some(Yardstick::ClassLru) => Pool::with_policy(settings, ClassLru::new),
+            Some(Yardstick::Optimal) => {
+                Pool::with_policy(settings, |table| Optimal::new(table, &trace))
+            }
+        }?;
         Ok(Self {
             trace,
             pool,

@@ -44,6 +44,14 @@ impl<'a> Trace<'a> {
         Some(first..first + self.step[first..].iter().take_while(|&other| other == step).count())
     }
 
+    /// The tokens of each step, last step first.
+    pub(super) fn steps_backwards(&self) -> impl Iterator<Item = Range<usize>> {
+        self.step.chunk_by(i64::eq).rev().scan(self.tokens(), |start, step| {
+            *start -= step.len();
+            Some(*start..*start + step.len())
+        })
+    }
+
     /// One token's ids in one layer.
     #[inline]
     pub(super) fn row(&self, token: usize, layer: usize) -> &'a [i32] {

@@ -2,7 +2,7 @@
 
 use super::heap::Heaps;
 use super::recency::Recency;
-use super::{Key, PlacementError, Policy, Seen, Table};
+use super::{Key, Learned, PlacementError, Policy, Seen, Table};
 use crate::placement::filled;
 
 pub(super) struct Lfu {
@@ -37,7 +37,7 @@ impl Policy for Lfu {
         }
     }
 
-    fn worth(&self, key: Key) -> Option<u64> {
+    fn worth(&self, _: &Table, key: Key) -> Option<u64> {
         Some(self.uses[key as usize])
     }
 
@@ -50,5 +50,15 @@ impl Policy for Lfu {
             let priority = (self.uses[key as usize], self.recency.stamp(key));
             self.candidates.insert(table.region_of(layer), key, priority);
         }
+    }
+
+    fn export(&self) -> Learned {
+        Learned { recency: self.recency.routed(), uses: self.uses.clone(), ..Learned::default() }
+    }
+
+    fn import(&mut self, _: &Table, learned: &Learned) -> Result<(), PlacementError> {
+        self.recency.touch(&learned.recency);
+        self.uses[..learned.uses.len()].copy_from_slice(&learned.uses);
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use super::lists::Lists;
 use super::recency::Recency;
-use super::{Key, PlacementError, Policy, Seen, Table};
+use super::{Key, Learned, PlacementError, Policy, Seen, Table};
 
 pub(super) struct Lru {
     pub recency: Recency,
@@ -48,5 +48,14 @@ impl Policy for Lru {
                 .find(is_newer)
         });
         self.candidates.insert(region, &[key], before);
+    }
+
+    fn export(&self) -> Learned {
+        Learned { recency: self.recency.routed(), ..Learned::default() }
+    }
+
+    fn import(&mut self, _: &Table, learned: &Learned) -> Result<(), PlacementError> {
+        self.recency.touch(&learned.recency);
+        Ok(())
     }
 }

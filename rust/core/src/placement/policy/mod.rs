@@ -5,12 +5,16 @@ pub(crate) mod heap;
 mod lfu;
 pub(crate) mod lists;
 mod lru;
+mod predictive;
 mod recency;
 mod tide;
 
+use std::ops::Range;
+
 use super::scan::push_where;
+use super::snapshot::Learned;
 use super::table::{ABSENT, Key, Table};
-use super::{PlacementError, PolicyKind};
+use super::{Isa, PlacementError, PolicyKind, Prefill};
 
 /// One layer's part of a call, as a policy sees it.
 pub(crate) struct Seen<'a> {
@@ -22,6 +26,40 @@ pub(crate) struct Seen<'a> {
     /// `[tokens, top_k]`, with -1 for padding.
     pub ids: &'a [i32],
     pub top_k: usize,
+    pub prefill: Prefill<'a>,
+    pub requests: Option<&'a [i64]>,
+}
+
+impl Seen<'_> {
+    /// The last rows of `ids`, at `most` this many.
+    #[inline]
+    pub fn last_rows(&self, most: usize) -> Range<usize> {
+        let rows = self.ids.len().checked_div(self.top_k).unwrap_or(0);
+        rows.saturating_sub(most)..rows
+    }
+
+    #[inline]
+    pub fn row(&self, row: usize) -> &[i32] {
+        &self.ids[row * self.top_k..][..self.top_k]
+    }
+
+    #[inline]
+    pub fn is_prefill(&self, row: usize) -> bool {
+        match self.prefill {
+            Prefill::All(prefill) => prefill,
+            Prefill::Each(flags) => flags[row],
+        }
+    }
+
+    /// Unless the caller says otherwise, row i is request i, and a prompt belongs to request 0.
+    #[inline]
+    pub fn request(&self, row: usize) -> i64 {
+        match self.requests {
+            Some(requests) => requests[row],
+            None if self.is_prefill(row) => 0,
+            None => row as i64,
+        }
+    }
 }
 
 /// Keeps the *candidates*, the experts that may be evicted, in order.
@@ -47,13 +85,13 @@ pub(crate) trait Policy: Send {
 
     /// What a slot is worth to `key`, if the policy compares experts. Misses that compete for too
     /// few slots are served in this order.
-    fn worth(&self, _key: Key) -> Option<u64> {
+    fn worth(&self, _table: &Table, _key: Key) -> Option<u64> {
         None
     }
 
     /// Whether a miss that need not load is worth evicting `victim` for.
-    fn admits(&self, _table: &Table, miss: Key, victim: Key) -> bool {
-        self.worth(miss) >= self.worth(victim)
+    fn admits(&self, table: &Table, miss: Key, victim: Key) -> bool {
+        self.worth(table, miss) >= self.worth(table, victim)
     }
 
     /// Withdraws and returns the candidate of `region` that should go first.
@@ -62,15 +100,33 @@ pub(crate) trait Policy: Send {
     /// Makes candidates of the call's residents, in order of first appearance. None is one yet.
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]);
 
+    /// Says that a prefetch named the resident `key`, which is not a candidate just now.
+    fn prefetched(&mut self, _table: &Table, _key: Key) {}
+
     /// Makes a candidate of a resident that may not have been routed lately.
     fn restore(&mut self, table: &Table, key: Key) {
         self.offer(table, table.layer_of(key), &[key]);
     }
+
+    /// What the policy has seen, for a saved pool.
+    fn export(&self) -> Learned {
+        Learned::default()
+    }
+
+    /// Takes in what was exported and checked, before there are any candidates.
+    fn import(&mut self, _table: &Table, _learned: &Learned) -> Result<(), PlacementError> {
+        Ok(())
+    }
 }
 
 /// A policy with no candidates yet.
-pub(super) fn build(kind: PolicyKind, table: &Table) -> Result<Box<dyn Policy>, PlacementError> {
+pub(super) fn build(
+    kind: PolicyKind,
+    table: &Table,
+    isa: Isa,
+) -> Result<Box<dyn Policy>, PlacementError> {
     Ok(match kind {
+        PolicyKind::Predictive => Box::new(predictive::Predictive::new(table, isa)?),
         PolicyKind::Lru => Box::new(lru::Lru::new(table)?),
         PolicyKind::Lfu => Box::new(lfu::Lfu::new(table)?),
         PolicyKind::Tide => Box::new(tide::Tide::new(table)?),

@@ -29,4 +29,13 @@ impl Recency {
         }
         self.clock += keys.len() as u64;
     }
+
+    /// The experts that were ever routed, oldest first. Touching them gives the same order again.
+    pub fn routed(&self) -> Vec<Key> {
+        let count = self.stamps.len();
+        let mut keys: Vec<_> =
+            (0..count as Key).filter(|&key| self.stamp(key) >= count as u64).collect();
+        keys.sort_unstable_by_key(|&key| self.stamp(key));
+        keys
+    }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::lru::Lru;
-use super::{Key, PlacementError, Policy, Seen, Table};
+use super::{Key, Learned, PlacementError, Policy, Seen, Table};
 use crate::placement::memory::reserved;
 use crate::placement::scan::push_where;
 
@@ -103,5 +103,13 @@ impl Policy for Tide {
 
     fn restore(&mut self, table: &Table, key: Key) {
         self.lru.restore(table, key);
+    }
+
+    fn export(&self) -> Learned {
+        self.lru.export()
+    }
+
+    fn import(&mut self, table: &Table, learned: &Learned) -> Result<(), PlacementError> {
+        self.lru.import(table, learned)
     }
 }

@@ -11,16 +11,14 @@ pub(super) struct Terms {
     pub budget: usize,
     /// The policy may leave out a miss that is worth less than its victim.
     pub optional: bool,
-    /// All misses draw on the same slots, so the first that gets none ends the loading.
-    pub one_region: bool,
     /// Which counters the evictions go to.
     pub prefill: bool,
 }
 
 impl Terms {
-    /// Up to `budget` misses of one layer, none of which the policy may refuse.
+    /// Up to `budget` misses, none of which the policy may refuse.
     pub fn forced(budget: usize, prefill: bool) -> Self {
-        Self { budget, optional: false, one_region: true, prefill }
+        Self { budget, optional: false, prefill }
     }
 }
 
@@ -40,7 +38,6 @@ impl Pool {
         Terms {
             budget: self.budget(),
             optional: prefill || self.settings.on_miss == OnMiss::Bypass,
-            one_region: self.table.is_shared(),
             prefill,
         }
     }
@@ -48,7 +45,7 @@ impl Pool {
     /// Puts pinned misses first and, if not all may load (`contested`), the worthiest next.
     #[inline]
     pub(super) fn prioritise(&mut self, contested: bool) {
-        let by_worth = contested && self.policy.worth(self.wanted[0]).is_some();
+        let by_worth = contested && self.policy.worth(&self.table, self.wanted[0]).is_some();
         if by_worth || self.table.has_pins() {
             self.sort_wanted(|pinned, worth| match (pinned, by_worth) {
                 (true, _) => 0,
@@ -63,7 +60,7 @@ impl Pool {
     pub(super) fn sort_wanted(&mut self, order: impl Fn(bool, u64) -> u64) {
         self.ranking.clear();
         self.ranking.extend(self.wanted.iter().zip(0..).map(|(&key, position)| {
-            let worth = self.policy.worth(key).unwrap_or_default();
+            let worth = self.policy.worth(&self.table, key).unwrap_or_default();
             (order(self.table.is_pinned(key), worth), position, key)
         }));
         self.ranking.sort_unstable();
@@ -75,28 +72,32 @@ impl Pool {
     #[inline]
     pub(super) fn load_wanted(&mut self, terms: Terms) {
         for at in 0..self.wanted.len() {
-            let spent = self.placement.loads.len() >= terms.budget;
-            if spent || (!self.load(self.wanted[at], terms) && terms.one_region) {
+            if self.placement.loads.len() >= terms.budget {
                 break;
             }
+            self.load(self.wanted[at], terms);
         }
     }
 
-    /// Gives the absent `key` a free slot or a victim's, and says whether it could.
+    /// Gives the absent `key` a free slot or a victim's. Once a miss gets neither, no later one of
+    /// its region does.
     #[inline]
-    fn load(&mut self, key: Key, terms: Terms) -> bool {
-        let layer = self.table.layer_of(key);
+    fn load(&mut self, key: Key, terms: Terms) {
+        let (layer, serial) = (self.table.layer_of(key), self.placement.ticket.serial);
         let region = self.table.region_of(layer);
+        if self.table.regions[region].closed_by == serial {
+            return;
+        }
         let free = self.table.regions[region].free_slot(self.now);
         let Some(slot) = free.or_else(|| self.victim_slot(region, key, terms.optional)) else {
-            return false;
+            self.table.regions[region].closed_by = serial;
+            return;
         };
-        if let Some(victim) = self.table.fill(region, slot, key, self.placement.ticket.serial) {
+        if let Some(victim) = self.table.fill(region, slot, key, serial) {
             self.placement.evicted.push(self.table.row(victim, slot));
             self.stats[layer].phase(terms.prefill).evictions += 1;
         }
         self.placement.loads.push(self.table.row(key, slot));
-        true
     }
 
     /// The slot of the policy's first victim that no call in flight uses.

@@ -3,9 +3,12 @@
 mod loading;
 mod place;
 mod prefetch;
+mod resize;
+mod saving;
 mod step;
 mod waves;
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use waves::Waves;
@@ -48,25 +51,36 @@ pub struct Pool {
 impl Pool {
     /// A pool that holds the initial and pinned experts of `settings`.
     pub fn new(settings: PoolSettings) -> Result<Self, PlacementError> {
-        Self::with_isa(settings, Isa::detect())
+        let (table, isa) = (Table::new(&settings)?, Isa::detect());
+        let policy = policy::build(settings.policy, &table, isa)?;
+        Self::assemble(settings, isa, table, policy, &[])
     }
 
-    /// Like [`Self::new`], with a chosen instruction set.
-    pub fn with_isa(settings: PoolSettings, isa: Isa) -> Result<Self, PlacementError> {
+    /// Like [`Self::new`], with a policy that `build` makes in place of the one in `settings`.
+    pub(crate) fn with_policy<P: Policy + 'static>(
+        settings: PoolSettings,
+        build: impl FnOnce(&Table) -> Result<P, PlacementError>,
+    ) -> Result<Self, PlacementError> {
         let table = Table::new(&settings)?;
-        let policy = policy::build(settings.policy, &table)?;
-        Self::assemble(settings, isa, table, policy)
+        let policy = Box::new(build(&table)?);
+        Self::assemble(settings, Isa::detect(), table, policy, &[])
     }
 
-    /// A pool around a `policy` that has no candidates yet.
+    /// A pool around a `policy` that has no candidates yet, and has seen `routed`, oldest first.
     fn assemble(
         settings: PoolSettings,
         isa: Isa,
         table: Table,
         mut policy: Box<dyn Policy>,
+        routed: &[Key],
     ) -> Result<Self, PlacementError> {
         static POOLS: AtomicU64 = AtomicU64::new(0);
-        for key in (0..table.key_count() as Key).filter(|&key| table.is_evictable(key)) {
+        // Oldest first, so that each joins the end of a list that is ordered by recency.
+        let mut residents = reserved(table.slot_count().min(table.key_count()))?;
+        residents.extend((0..table.key_count() as Key).filter(|&key| table.is_evictable(key)));
+        let ages: HashMap<_, _> = routed.iter().zip(1_usize..).collect();
+        residents.sort_unstable_by_key(|key| (ages.get(key), *key));
+        for key in residents {
             policy.restore(&table, key);
         }
         Ok(Self {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::Pool;
-use super::loading::Terms;
 use crate::config::MoEExecMode;
 use crate::placement::policy::Seen;
 use crate::placement::scan::push_where;
@@ -40,7 +39,7 @@ impl Pool {
             let region = self.table.region_of(layer);
             let crowded = read.span.len() > self.table.unpinned_slots(region);
             self.prioritise(terms.optional || crowded || self.wanted.len() > terms.budget);
-            self.load_wanted(Terms { one_region: true, ..terms });
+            self.load_wanted(terms);
         }
         self.settle(layer, read.span, self.placement.loads.len(), prefill);
         self.policy.offer(&self.table, layer, &self.served);
@@ -112,13 +111,15 @@ impl Pool {
 
     /// Protects a layer's routed experts and shows them to the policy, which may `nominate` misses.
     #[inline(always)]
-    pub(super) fn show(&mut self, read: &LayerCall<'_>, _call: &Call<'_>, nominate: bool) {
+    pub(super) fn show(&mut self, read: &LayerCall<'_>, call: &Call<'_>, nominate: bool) {
         let seen = Seen {
             layer: read.layer,
             keys: &self.demand.keys[read.span.clone()],
             counts: &self.demand.counts,
             ids: read.ids,
             top_k: read.top_k,
+            prefill: call.prefill,
+            requests: call.requests,
         };
         self.policy.withdraw(&self.table, seen.layer, seen.keys);
         if nominate {

@@ -29,6 +29,7 @@ impl Pool {
         self.load_wanted(Terms::forced(self.budget(), false));
         self.restore_spared();
         for &key in self.demand.keys.iter().filter(|&&key| self.table.is_evictable(key)) {
+            self.policy.prefetched(&self.table, key);
             self.policy.restore(&self.table, key);
         }
 

@@ -5,6 +5,7 @@
 use std::arch::x86_64::*;
 
 use bytemuck::{cast, cast_ref};
+use fearless_simd::kernel;
 
 use super::{Key, RUN, tally};
 
@@ -42,9 +43,15 @@ fn shuffle(table: [u8; 16], index: __m256i) -> __m256i {
     _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(table)), index)
 }
 
-/// See [`super::distinct`]. There must be at most [`MOST_EXPERTS`].
+kernel! {
+    /// See [`super::distinct`]. There must be at most [`MOST_EXPERTS`].
+    pub fn distinct(_token: Avx2, ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
+        find_distinct(ids, counts, base, keys);
+    }
+}
+
 #[target_feature(enable = "avx2")]
-pub fn distinct(ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
+fn find_distinct(ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
     const BITS: [u8; 16] = [1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128];
     // An id picks its half by its top bit, its byte by its low four, and its bit by the other three.
     let mut unseen = [[u8::MAX; 16]; 2];
@@ -70,10 +77,16 @@ pub fn distinct(ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>)
     tally(rest, counts, base, keys);
 }
 
-/// See [`super::look_up`]. Returns the ids that it left for scalar code: the last few, or all if
-/// the experts do not fit in a byte or the slots in two.
+kernel! {
+    /// See [`super::look_up`]. Returns the ids that it left for scalar code: the last few, or all if
+    /// the experts do not fit in a byte or the slots in two.
+    pub fn look_up<'a>(_token: Avx2, slot_of: &[i32], ids: &'a mut [i32]) -> &'a mut [i32] {
+        look_up_bytes(slot_of, ids)
+    }
+}
+
 #[target_feature(enable = "avx2")]
-pub fn look_up<'a>(slot_of: &[i32], ids: &'a mut [i32]) -> &'a mut [i32] {
+fn look_up_bytes<'a>(slot_of: &[i32], ids: &'a mut [i32]) -> &'a mut [i32] {
     if slot_of.len() > MOST_EXPERTS {
         return ids;
     }

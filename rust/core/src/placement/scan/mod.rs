@@ -50,9 +50,10 @@ pub(super) fn push_where<T: Copy, U>(
 /// Like [`tally`], but skips runs of ids that bring nothing new, so counts are only non-zero.
 pub(super) fn distinct(isa: Isa, ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
     #[cfg(target_arch = "x86_64")]
-    if isa.has_avx2() && counts.len() <= avx2::MOST_EXPERTS {
-        // SAFETY: `isa` vouches for AVX2.
-        return unsafe { avx2::distinct(ids, counts, base, keys) };
+    if let Isa::Avx2(token) = isa
+        && counts.len() <= avx2::MOST_EXPERTS
+    {
+        return avx2::distinct(token, ids, counts, base, keys);
     }
     let _ = isa;
     let all = keys.len() + counts.len();
@@ -73,12 +74,11 @@ const RUN: usize = 32;
 #[inline]
 pub(super) fn look_up(isa: Isa, slot_of: &[i32], ids: &mut [i32]) {
     #[cfg(target_arch = "x86_64")]
-    let ids = if ids.len() >= super::routing::VECTOR_THRESHOLD.max(slot_of.len()) && isa.has_avx2()
-    {
-        // SAFETY: `isa` vouches for AVX2.
-        unsafe { avx2::look_up(slot_of, ids) }
-    } else {
-        ids
+    let ids = match isa {
+        Isa::Avx2(token) if ids.len() >= super::routing::VECTOR_THRESHOLD.max(slot_of.len()) => {
+            avx2::look_up(token, slot_of, ids)
+        }
+        _ => ids,
     };
     let _ = isa;
     for id in ids {
@@ -117,7 +117,7 @@ mod tests {
             let slots: Vec<_> =
                 ids.iter().map(|&id| if id < 0 { -1 } else { slot_of[id as usize] }).collect();
 
-            for isa in [Isa::PORTABLE, Isa::detect()] {
+            for isa in [Isa::Portable, Isa::detect()] {
                 let (mut counts, mut keys) = (vec![0; experts], vec![]);
                 distinct(isa, &ids, &mut counts, 100, &mut keys);
                 assert_eq!(keys, first_seen);

@@ -1,0 +1,174 @@
+//! The `predictive` policy: evict the expert whose next use is expected last.
+//!
+//! Routing follows the text, and text repeats itself. [`recall`] finds earlier tokens that routed
+//! like the current one and looks at what came after them; [`forecast`] weighs that against how
+//! often each expert has been used; [`queue`] picks the victims.
+//!
+//! Results are the same on every machine: each float operation is one that IEEE 754 rounds exactly,
+//! in a fixed order. `moeplace.reference` repeats them bit for bit, so change both together.
+
+mod forecast;
+mod history;
+mod math;
+mod queue;
+mod recall;
+
+use fearless_simd::Simd;
+use fearless_simd_macros::simd;
+use forecast::{Evidence, Forecast};
+use math::LANES;
+use queue::Queue;
+use recall::{MOST_ROWS, Recall};
+
+use super::{Key, Learned, PlacementError, Policy, Seen, Table};
+use crate::placement::demand::Demand;
+use crate::placement::isa::with_simd;
+use crate::placement::memory::filled;
+use crate::placement::snapshot::Token;
+use crate::placement::{Isa, Prefill};
+
+/// How many steps ahead a use still counts.
+const HORIZON: usize = LANES;
+/// A miss that need not load must be expected this many times sooner than its victim. Near-ties
+/// would cost a load and gain no hit.
+const MARGIN: f32 = 1.2;
+/// The wait, in steps, of an expert that the caller expects.
+const PREFETCHED_WAIT: f32 = 0.5;
+
+/// What a step of waiting leaves of a use's worth, when a slot's content lasts `turnover` steps.
+/// A pool that turns over fast should look only a little ahead.
+#[inline]
+fn discount(turnover: f32) -> f32 {
+    1.0 - (1.0 / (1.0 + 0.7 * turnover.sqrt())).max(0.07)
+}
+
+pub(super) struct Predictive {
+    isa: Isa,
+    recall: Option<Recall>,
+    forecast: Forecast,
+    queue: Queue,
+    evidence: Evidence,
+    /// The misses in a decode call, averaged over about 20 steps.
+    misses: f32,
+}
+
+impl Predictive {
+    pub fn new(table: &Table, isa: Isa) -> Result<Self, PlacementError> {
+        let (layers, experts) = (table.layers, table.experts);
+        Ok(Self {
+            isa,
+            recall: Recall::new(layers, experts)?,
+            forecast: Forecast::new(layers, experts)?,
+            queue: Queue::new(layers, experts)?,
+            evidence: Evidence::new(experts)?,
+            misses: 4.0,
+        })
+    }
+
+    /// Remembers a call that routes to some expert, and forecasts its layer anew.
+    #[simd]
+    fn learn<S: Simd>(&mut self, simd: S, table: &Table, seen: &Seen<'_>) {
+        let turnover = table.slot_count() as f32 / (self.misses * table.layers as f32);
+        self.evidence.read(table, seen);
+        if let Some(recall) = &mut self.recall {
+            recall.consult(simd, seen, turnover, &mut self.evidence.unneeded);
+        }
+        let waits = self.queue.visit(simd, seen.layer);
+        self.forecast.update(simd, seen.layer, &self.evidence, discount(turnover), waits);
+    }
+
+    /// Learns from a saved step as from its calls.
+    fn relearn(
+        &mut self,
+        table: &Table,
+        demand: &mut Demand,
+        step: &[Token],
+    ) -> Result<(), PlacementError> {
+        let step = &step[step.len().saturating_sub(MOST_ROWS)..];
+        let requests: Vec<_> = step.iter().map(|token| token.request).collect();
+        let prefill: Vec<_> = step.iter().map(|token| token.prefill).collect();
+        for layer in 0..table.layers {
+            let top_k = step.iter().map(|token| token.experts[layer].len()).max().unwrap_or(0);
+            if top_k == 0 {
+                continue;
+            }
+            let mut ids = filled(-1, step.len() * top_k)?;
+            for (row, token) in ids.chunks_mut(top_k).zip(step) {
+                row[..token.experts[layer].len()].copy_from_slice(&token.experts[layer]);
+            }
+            demand.clear();
+            demand.add(table, layer, &ids, self.isa);
+            let seen = Seen {
+                layer,
+                keys: &demand.keys,
+                counts: &demand.counts,
+                ids: &ids,
+                top_k,
+                prefill: Prefill::Each(&prefill),
+                requests: Some(&requests),
+            };
+            with_simd!(self.isa, simd => self.learn(simd, table, &seen));
+        }
+        Ok(())
+    }
+
+    fn wait(&self, table: &Table, key: Key) -> f32 {
+        self.queue.wait(table.layer_of(key), key as usize % table.experts)
+    }
+}
+
+fn experts(table: &Table, layer: usize, keys: &[Key]) -> impl Iterator<Item = usize> {
+    let base = table.layer_keys(layer).start;
+    keys.iter().map(move |key| (key - base) as usize)
+}
+
+impl Policy for Predictive {
+    fn withdraw(&mut self, table: &Table, layer: usize, keys: &[Key]) {
+        self.queue.set_candidacy(layer, experts(table, layer, keys), false);
+    }
+
+    fn observe(&mut self, table: &Table, seen: &Seen<'_>) {
+        if seen.keys.is_empty() {
+            return;
+        }
+        if !seen.prefill.is_all() {
+            let misses = seen.keys.iter().filter(|&&key| !table.is_resident(key)).count() as f32;
+            let change = (misses - self.misses) * (0.05 / table.layers as f32);
+            self.misses = (self.misses + change).max(1e-3);
+        }
+        with_simd!(self.isa, simd => self.learn(simd, table, seen));
+    }
+
+    fn worth(&self, table: &Table, key: Key) -> Option<u64> {
+        Some(u64::from(!self.wait(table, key).to_bits()))
+    }
+
+    fn admits(&self, table: &Table, miss: Key, victim: Key) -> bool {
+        self.wait(table, miss) * MARGIN < self.wait(table, victim)
+    }
+
+    fn take_victim(&mut self, table: &Table, region: usize) -> Option<Key> {
+        let layer = (!table.is_shared()).then_some(region);
+        let (layer, expert) = with_simd!(self.isa, simd => self.queue.pop(simd, layer))?;
+        Some(table.layer_keys(layer).start + expert as Key)
+    }
+
+    fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
+        self.queue.set_candidacy(layer, experts(table, layer, keys), true);
+    }
+
+    fn prefetched(&mut self, table: &Table, key: Key) {
+        self.queue.expect(table.layer_of(key), key as usize % table.experts, PREFETCHED_WAIT);
+    }
+
+    fn export(&self) -> Learned {
+        let steps = self.recall.as_ref().map(|recall| recall.history.steps()).unwrap_or_default();
+        Learned { steps, misses_per_call: Some(self.misses), ..Learned::default() }
+    }
+
+    fn import(&mut self, table: &Table, learned: &Learned) -> Result<(), PlacementError> {
+        self.misses = learned.misses_per_call.unwrap_or(self.misses).clamp(1e-3, 1e7);
+        let mut demand = Demand::new(table, false)?;
+        learned.steps.iter().try_for_each(|step| self.relearn(table, &mut demand, step))
+    }
+}

@@ -1,0 +1,180 @@
+//! The candidates, ordered by their expected waits.
+//!
+//! Every call changes all waits of its layer, which rules out a heap. Instead each layer keeps its
+//! longest wait, and a victim costs one vector pass over the layers and one over a layer.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16};
+use fearless_simd_macros::simd;
+
+use super::math::{Floats, LANES, floats};
+use crate::placement::PlacementError;
+use crate::placement::memory::{filled, reserved};
+
+/// The wait of an expert that no call has told of yet.
+const UNKNOWN: f32 = 1e6;
+/// The wait that a whole pass over the layers is worth. It is more than one step because that time
+/// is certain, and the forecast is not.
+const PHASE: f32 = 5.0;
+
+/// A layer whose waits or candidates have changed since it was last searched.
+const STALE: i32 = -1;
+
+/// Positive floats order like their bits. Replacing the lowest bits with an index makes one integer
+/// maximum find both the largest value and where it is.
+struct Longest<S: Simd> {
+    best: i32x16<S>,
+    indices: i32x16<S>,
+    index_bits: i32,
+}
+
+impl<S: Simd> Longest<S> {
+    #[inline(always)]
+    fn new(simd: S, index_bits: i32) -> Self {
+        Self {
+            best: i32x16::splat(simd, 0),
+            indices: i32x16::from_fn(simd, |lane| lane as i32),
+            index_bits,
+        }
+    }
+
+    /// Takes the next 16 waits, of which those count whose `mask` is all ones.
+    #[inline(always)]
+    fn push(&mut self, waits: f32x16<S>, mask: i32x16<S>) {
+        let tagged = (waits.bitcast::<i32x16<S>>() & !self.index_bits) | self.indices;
+        self.best = self.best.max(tagged & mask);
+        self.indices += LANES as i32;
+    }
+}
+
+pub struct Queue {
+    layers: usize,
+    /// Vectors in a layer.
+    width: usize,
+    expert_bits: i32,
+    layer_bits: i32,
+    /// `[layer, width]`: expected steps until the next use, beyond the layer's next call.
+    waits: Vec<Floats>,
+    /// Shaped like `waits`: all ones for a candidate, or zero.
+    candidates: Vec<[i32; LANES]>,
+    /// By layer: the tagged wait of its first victim, 0 if it has no candidate, or [`STALE`].
+    longest: Vec<[i32; LANES]>,
+    /// The layers that are [`STALE`].
+    stale: Vec<usize>,
+    /// By layer: what it adds to its experts' waits. See [`Self::visit`].
+    delays: Vec<Floats>,
+    /// The layer of the latest call.
+    layer: usize,
+    /// By layer: the passes over the layers that have begun since its latest call.
+    idle_passes: Vec<Floats>,
+}
+
+impl Queue {
+    pub fn new(layers: usize, experts: usize) -> Result<Self, PlacementError> {
+        let (width, height) = (experts.div_ceil(LANES), layers.div_ceil(LANES));
+        Ok(Self {
+            layers,
+            width,
+            expert_bits: experts.next_power_of_two() as i32 - 1,
+            layer_bits: layers.next_power_of_two() as i32 - 1,
+            waits: filled([UNKNOWN; LANES], layers * width)?,
+            candidates: filled([0; LANES], layers * width)?,
+            longest: filled([0; LANES], height)?,
+            stale: reserved(layers)?,
+            delays: filled([0.0; LANES], height)?,
+            layer: layers - 1,
+            idle_passes: filled([0.0; LANES], height)?,
+        })
+    }
+
+    /// Notes a call to `layer`, and lends its waits.
+    ///
+    /// A layer's delay is the time until it runs again and, if it is being skipped, the passes that
+    /// it has missed.
+    #[simd]
+    pub fn visit<S: Simd>(&mut self, simd: S, layer: usize) -> &mut [Floats] {
+        let new_pass = f32::from(layer <= self.layer);
+        self.layer = layer;
+        self.changed(layer);
+        self.idle_passes.as_flattened_mut()[layer] = -new_pass;
+        let phase = PHASE / self.layers as f32;
+        let mut ahead = f32x16::from_fn(simd, |lane| lane as f32) - layer as f32;
+        for (delays, idle) in self.delays.iter_mut().zip(&mut self.idle_passes) {
+            let passes = floats(simd, idle) + new_pass;
+            passes.store_array(idle);
+            let until = ahead.simd_gt(0.0).select(ahead, ahead + self.layers as f32);
+            (until * phase + (passes - 1.0).max(0.0)).store_array(delays);
+            ahead += LANES as f32;
+        }
+        &mut self.waits[layer * self.width..][..self.width]
+    }
+
+    /// Makes candidates of `experts`, or not.
+    #[inline]
+    pub fn set_candidacy(&mut self, layer: usize, experts: impl Iterator<Item = usize>, on: bool) {
+        let candidates = self.candidates[layer * self.width..][..self.width].as_flattened_mut();
+        for expert in experts {
+            candidates[expert] = -i32::from(on);
+        }
+        self.changed(layer);
+    }
+
+    #[inline]
+    fn changed(&mut self, layer: usize) {
+        if std::mem::replace(&mut self.longest.as_flattened_mut()[layer], STALE) != STALE {
+            self.stale.push(layer);
+        }
+    }
+
+    /// Finds the first victim of `layer`.
+    #[inline(always)]
+    fn reorder<S: Simd>(&mut self, simd: S, layer: usize) {
+        let span = layer * self.width..(layer + 1) * self.width;
+        let mut longest = Longest::new(simd, self.expert_bits);
+        for (waits, candidates) in self.waits[span.clone()].iter().zip(&self.candidates[span]) {
+            longest.push(floats(simd, waits), i32x16::load_array_ref(simd, candidates));
+        }
+        self.longest.as_flattened_mut()[layer] = longest.best.reduce_max();
+    }
+
+    /// An expert's wait, as it compares with those of other layers.
+    #[inline]
+    pub fn wait(&self, layer: usize, expert: usize) -> f32 {
+        self.waits[layer * self.width..].as_flattened()[expert] + self.delays.as_flattened()[layer]
+    }
+
+    /// Shortens an expert's wait to at most `wait`, until its layer's next call.
+    pub fn expect(&mut self, layer: usize, expert: usize, wait: f32) {
+        let known = &mut self.waits[layer * self.width..].as_flattened_mut()[expert];
+        *known = known.min(wait);
+        self.changed(layer);
+    }
+
+    /// Withdraws the candidate with the longest wait, of one `layer` or of all, and returns its
+    /// layer and id.
+    #[simd]
+    pub fn pop<S: Simd>(&mut self, simd: S, layer: Option<usize>) -> Option<(usize, usize)> {
+        while let Some(layer) = self.stale.pop() {
+            self.reorder(simd, layer);
+        }
+        let layer = match layer {
+            Some(layer) => layer,
+            None => self.first_layer(simd),
+        };
+        let first = Some(self.longest.as_flattened()[layer]).filter(|&first| first > 0)?;
+        let expert = (first & self.expert_bits) as usize;
+        self.set_candidacy(layer, [expert].into_iter(), false);
+        Some((layer, expert))
+    }
+
+    /// The layer whose first victim has the longest wait of all, if any has a candidate.
+    #[inline(always)]
+    fn first_layer<S: Simd>(&self, simd: S) -> usize {
+        let mut longest = Longest::new(simd, self.layer_bits);
+        for (firsts, delays) in self.longest.iter().zip(&self.delays) {
+            let firsts = i32x16::load_array_ref(simd, firsts);
+            longest.push(firsts.bitcast::<f32x16<S>>() + floats(simd, delays), -firsts >> 31);
+        }
+        (longest.best.reduce_max() & self.layer_bits) as usize
+    }
+}

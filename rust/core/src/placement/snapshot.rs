@@ -1,0 +1,80 @@
+//! A pool's state as plain data. Saved pools hold this as JSON, so its names and meanings are a
+//! file format: a new field needs a default, and any other change needs a migration.
+
+use serde::{Deserialize, Serialize};
+
+use super::table::{Key, Table};
+use super::{LayerStats, OnMiss, PlacementError, PolicyKind, Slots};
+
+/// All that a [`Pool`](super::Pool) needs to carry on. An expert is `layer * num_experts + id`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub(super) num_layers: usize,
+    pub(super) num_experts: usize,
+    pub(super) slots: Slots,
+    pub(super) policy: PolicyKind,
+    pub(super) on_miss: OnMiss,
+    pub(super) max_loads: Option<usize>,
+    pub(super) refresh_interval: usize,
+    pub(super) in_flight: usize,
+    pub(super) pinned: Vec<Key>,
+    /// The slots that hold an expert or are in flight.
+    pub(super) in_use: Vec<SlotInUse>,
+    /// By layer.
+    pub(super) decode_calls: Vec<u64>,
+    pub(super) stats: Vec<LayerStats>,
+    pub(super) learned: Learned,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct SlotInUse {
+    /// The layer, or 0 if the layers share their slots.
+    pub region: usize,
+    pub slot: usize,
+    pub expert: Option<Key>,
+    pub prefetched: bool,
+    /// The slot may be reused by the call that is this many after the latest.
+    pub busy_for: u16,
+}
+
+/// What a policy has seen, in terms that do not depend on how it uses them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Learned {
+    /// Experts that were ever routed, least recent first.
+    pub recency: Vec<Key>,
+    /// By expert, or empty: the calls that routed it.
+    pub uses: Vec<u64>,
+    /// The latest steps, oldest first.
+    pub steps: Vec<Vec<Token>>,
+    /// The recent average, for decode calls.
+    pub misses_per_call: Option<f32>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Token {
+    pub request: i64,
+    pub prefill: bool,
+    /// By layer: the ids that it routed.
+    pub experts: Vec<Vec<i32>>,
+}
+
+impl Learned {
+    pub(super) fn check(&self, table: &Table) -> Result<(), PlacementError> {
+        let is_id = |&id: &i32| usize::try_from(id).is_ok_and(|id| id < table.experts);
+        let fits = |token: &Token| {
+            token.experts.len() == table.layers && token.experts.iter().flatten().all(is_id)
+        };
+        require(self.recency.iter().all(|&key| (key as usize) < table.key_count()), "recency")?;
+        require([0, table.key_count()].contains(&self.uses.len()), "uses")?;
+        require(self.uses.iter().all(|&uses| uses <= MOST_COUNT), "uses")?;
+        require(self.steps.iter().flatten().all(fits), "steps")
+    }
+}
+
+/// No pool counts this far, and one that starts here will not overflow.
+pub(super) const MOST_COUNT: u64 = u64::MAX >> 1;
+
+pub(super) fn require(holds: bool, field: &'static str) -> Result<(), PlacementError> {
+    if holds { Ok(()) } else { Err(PlacementError::Inconsistent(field)) }
+}
