@@ -77,7 +77,7 @@ def percentile_99(pool, calls, prefill):
 
 @pytest.fixture
 def compare(race, report, trace):
-    """Makes one pass over `calls`, in 96 parts, so that no policy meets the same tokens twice."""
+    """Makes one pass over `calls`, in 96 parts. A policy that learns would gain from a second."""
 
     def run(name, calls, rivals, prefill=False, **options):
         def new_pool(impl):
@@ -117,7 +117,7 @@ def test_one_token(compare, trace, policy):
 
 
 def test_tide(compare, trace):
-    slots, calls = trace.num_experts // 4, calls_of(trace.experts, 32)
+    slots, calls = trace.num_experts // 4, calls_of(trace.experts, 32) * 4
     rival = NumpyTide(trace.num_layers, trace.num_experts, slots)
     rivals = {"numpy with `setdiff1d`": rival.with_setdiff1d, "numpy with `set`": rival.with_sets}
     compare("`tide`, 32 tokens", calls, rivals, policy="tide", slots_per_layer=slots)

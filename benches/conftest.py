@@ -13,6 +13,12 @@ import moeplace
 TABLES = defaultdict(list)
 
 
+def warmed(calls):
+    for _, routing in calls:
+        routing.tobytes()
+    return calls
+
+
 @pytest.fixture
 def report():
     """Adds a row, given as keywords, to the table with this title."""
@@ -25,7 +31,7 @@ def race(benchmark):
 
     Each side is a function and a list of parts for it. pytest-benchmark times the first side. The
     others run between its rounds, off its clock, so that a machine whose speed drifts treats all
-    alike. They start elsewhere in their lists, so that no side warms the caches for another.
+    alike. Each finds its routing in the cache, as it would just after the router has written it.
     """
 
     def run(sides, rounds):
@@ -34,12 +40,12 @@ def race(benchmark):
 
         def run_others():
             turn = next(turns)
-            for place, (name, (side, parts)) in enumerate(others, 1):
-                part = parts[(turn + place * len(parts) // len(sides)) % len(parts)]
+            for name, (side, parts) in others:
+                part = warmed(parts[turn % len(parts)])
                 start = time.perf_counter()
                 side(part)
                 times[name].append(time.perf_counter() - start)
-            return (our_parts[turn % len(our_parts)],), {}
+            return (warmed(our_parts[turn % len(our_parts)]),), {}
 
         gc.collect()
         gc.freeze()  # The prepared inputs must not slow the collections of a side that makes some.

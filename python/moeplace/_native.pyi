@@ -34,7 +34,7 @@ _PerLayer: TypeAlias = int | Sequence[int] | NDArray[np.integer[Any]]
 __version__: str
 INSTRUCTION_SET: str
 
-class _WireEnum(StrEnum):
+class _WireEnum(StrEnum):  # type: ignore[misc]  # It has no members of its own.
     @classmethod
     def from_str(cls, name: str, /) -> Self: ...
     @classmethod

@@ -18,7 +18,8 @@ def log2(x: Floats) -> Floats:
 def exp2(x: Floats) -> Floats:
     """The inverse of `log2`, for `x` held within ±24."""
     bits = (x.clip(f32(-24), f32(24)) + f32(383)).view(np.uint32)
-    return (bits << np.uint32(8) & np.uint32(2**31 - 1)).view(f32)
+    result: Floats = (bits << np.uint32(8) & np.uint32(2**31 - 1)).view(f32)
+    return result
 
 
 def powers(base: np.float32) -> Floats:

@@ -64,5 +64,5 @@ class Forecast:
         terms = np.pad(errors * features, [(0, 0), (0, -len(errors) % LANES)])
         lanes = terms.reshape(len(features), -1, LANES).cumsum(axis=1)[:, -1]
         gradients = lanes.cumsum(axis=1)[:, -1]
-        self.squares = np.maximum(self.squares * f32(0.9995) + gradients * gradients, f32(1))
-        self.weights += f32(0.1) * gradients / np.sqrt(self.squares)
+        self.squares = np.maximum(self.squares * f32(0.995) + gradients * gradients, f32(1))
+        self.weights += f32(0.2) * gradients / np.sqrt(self.squares)

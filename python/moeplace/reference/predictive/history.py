@@ -65,7 +65,8 @@ class History:
     def priors(self, likeness: Integers | None) -> Integers:
         """Each token's standing, plus a share of the `likeness` of the token before it."""
         before = 0 if likeness is None else np.append(likeness, 0)[self.previous]
-        return (self.standing + (before >> 4) * 6) & ~63
+        priors: Integers = (self.standing + (before >> 4) * 6) & ~63
+        return priors
 
     def search(
         self, layer: int, ids: list[int], inertia: int, likeness: Integers, priors: Integers

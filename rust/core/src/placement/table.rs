@@ -259,18 +259,26 @@ impl Table {
         victim
     }
 
-    /// Keeps the slots of a layer's resident `keys` from reuse until call `busy_until`. Returns how
-    /// many of them were prefetched and not used before.
-    #[inline]
-    pub(super) fn mark_used(&mut self, layer: usize, keys: &[Key], busy_until: u64) -> u64 {
+    /// Keeps the slots of a layer's `keys` from reuse until call `busy_until`, and counts those whose
+    /// first use since a prefetch this is. Stops at the first absent key, and says if there was none.
+    #[inline(always)]
+    pub(super) fn mark_used(
+        &mut self,
+        layer: usize,
+        keys: &[Key],
+        busy_until: u64,
+        prefetch_hits: &mut u64,
+    ) -> bool {
         let region = self.region_of(layer);
         let (slots, slot_of) = (self.regions[region].slots.as_mut_slice(), self.slot_of.as_slice());
-        let mark = |&key: &Key| {
-            let slot = &mut slots[slot_of[key as usize] as usize];
+        for &key in keys {
+            let Some(slot) = slots.get_mut(slot_of[key as usize] as usize) else { return false };
+            if slot.prefetched {
+                (slot.prefetched, *prefetch_hits) = (false, *prefetch_hits + 1);
+            }
             slot.busy_until = busy_until;
-            u64::from(std::mem::take(&mut slot.prefetched))
-        };
-        keys.iter().map(mark).sum()
+        }
+        true
     }
 
     /// Empties a slot, and returns the expert that was there.

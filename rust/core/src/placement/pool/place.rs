@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::Pool;
 use crate::config::MoEExecMode;
-use crate::placement::policy::Seen;
+use crate::placement::policy::{Policy, Seen};
 use crate::placement::scan::push_where;
-use crate::placement::table::{ABSENT, Key};
+use crate::placement::table::{ABSENT, Key, Table};
 use crate::placement::{Call, Placement, PlacementError, scan};
 
 /// One layer's checked ids, and where their distinct experts are in the demand.
@@ -41,8 +41,15 @@ impl Pool {
             self.prioritise(terms.optional || crowded || self.wanted.len() > terms.budget);
             self.load_wanted(terms);
         }
-        self.settle(layer, read.span, self.placement.loads.len(), prefill);
-        self.policy.offer(&self.table, layer, &self.served);
+        self.settle(
+            layer,
+            read.span,
+            self.placement.loads.len(),
+            prefill,
+            |policy, table, keys| {
+                policy.offer(table, layer, keys);
+            },
+        );
         self.restore_spared();
         scan::look_up(self.isa, self.table.layer_slots(layer), slots);
         Ok(&self.placement)
@@ -129,33 +136,38 @@ impl Pool {
     }
 
     /// Once its `loads` are chosen: counts a `span` of the demand, marks its slots as in use, and
-    /// leaves its evictable experts in `served`.
+    /// lets `give_back` return its evictable experts to the policy.
     #[inline(always)]
-    pub(super) fn settle(&mut self, layer: usize, span: Range<usize>, loads: usize, prefill: bool) {
-        let (keys, slot_of) = (&self.demand.keys[span], self.table.slot_map());
-        let is_placed = |key: Key| slot_of[key as usize] != ABSENT;
-        self.served.clear();
-        push_where(&mut self.served, keys, is_placed, |key| key);
-        let (hits, unplaced) = (self.served.len() - loads, keys.len() - self.served.len());
-        if unplaced > 0 {
-            let base = self.table.layer_keys(layer).start;
-            push_where(
-                &mut self.placement.unplaced,
-                keys,
-                |key| !is_placed(key),
-                |key| (key - base) as i32,
-            );
+    pub(super) fn settle(
+        &mut self,
+        layer: usize,
+        span: Range<usize>,
+        loads: usize,
+        prefill: bool,
+        give_back: impl FnOnce(&mut dyn Policy, &Table, &[Key]),
+    ) {
+        let (keys, counters) = (&self.demand.keys[span], self.stats[layer].phase(prefill));
+        let busy_until = self.now + self.settings.in_flight as u64;
+        let mut served = keys;
+        let all_placed = self.table.mark_used(layer, keys, busy_until, &mut counters.prefetch_hits);
+        let mut hits = keys.len() - loads;
+        if !all_placed || self.table.has_pins() {
+            let (slot_of, base) = (self.table.slot_map(), self.table.layer_keys(layer).start);
+            let is_absent = |key: Key| slot_of[key as usize] == ABSENT;
+            push_where(&mut self.placement.unplaced, keys, is_absent, |key| (key - base) as i32);
+            self.served.clear();
+            push_where(&mut self.served, keys, |key| !is_absent(key), |key| key);
+            hits = self.served.len() - loads;
+            counters.unplaced += (keys.len() - self.served.len()) as u64;
+            self.table.mark_used(layer, &self.served, busy_until, &mut counters.prefetch_hits);
+            if self.table.has_pins() {
+                self.served.retain(|&key| !self.table.is_pinned(key));
+            }
+            served = &self.served;
         }
         self.placement.hits += hits;
-
-        let counters = self.stats[layer].phase(prefill);
         counters.hits += hits as u64;
         counters.loads += loads as u64;
-        counters.unplaced += unplaced as u64;
-        counters.prefetch_hits +=
-            self.table.mark_used(layer, &self.served, self.now + self.settings.in_flight as u64);
-        if self.table.has_pins() {
-            self.served.retain(|&key| !self.table.is_pinned(key));
-        }
+        give_back(&mut *self.policy, &self.table, served);
     }
 }

@@ -59,8 +59,9 @@ impl Pool {
             let next_layer = self.table.layer_keys(layer).end;
             let end = self.demand.keys.partition_point(|&key| key < next_layer);
             let loads = std::mem::take(&mut self.layer_loads[layer]);
-            self.settle(layer, start..end, loads, prefill);
-            self.policy.offer(&self.table, layer, &self.served);
+            self.settle(layer, start..end, loads, prefill, |policy, table, keys| {
+                policy.offer(table, layer, keys);
+            });
             start = end;
         }
         self.restore_spared();

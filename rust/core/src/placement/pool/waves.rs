@@ -73,11 +73,13 @@ impl Pool {
             self.wanted.drain(..self.placement.loads.len());
             self.demand.clear();
             self.demand.keys.extend(waiting.extract_if(.., |key| self.table.is_resident(*key)));
-            self.settle(layer, 0..self.demand.keys.len(), self.placement.loads.len(), prefill);
             self.restore_spared();
-            for &key in &self.served {
-                self.policy.restore(&self.table, key);
-            }
+            let (span, loads) = (0..self.demand.keys.len(), self.placement.loads.len());
+            self.settle(layer, span, loads, prefill, |policy, table, keys| {
+                for &key in keys {
+                    policy.restore(table, key);
+                }
+            });
             let member = |&key: &Key| ((key - base) as usize, self.table.slot_map()[key as usize]);
             waves.members.push(self.demand.keys.iter().map(member).collect());
             waves.placements.push(self.placement.clone());

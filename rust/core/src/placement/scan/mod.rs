@@ -39,10 +39,11 @@ pub(super) fn push_where<T: Copy, U>(
             out.extend(run.iter().map(|&item| convert(item)));
             continue;
         }
-        let mut passed = answers.reverse_bits() >> (64 - run.len());
-        while passed != 0 {
-            out.push(convert(run[passed.trailing_zeros() as usize]));
-            passed &= passed - 1;
+        // The first item's bit is the highest.
+        let mut passed = answers;
+        while let Some(bit) = passed.checked_ilog2() {
+            out.push(convert(run[run.len() - 1 - bit as usize]));
+            passed ^= 1 << bit;
         }
     }
 }

@@ -18,7 +18,9 @@ use crate::placement::memory::{Zeroed, filled};
 /// A constant, use in this call, the fast and the slow average of use, and recall's odds.
 const FEATURES: usize = 5;
 const FIRST_WEIGHTS: [f32; FEATURES] = [0.0, 0.15, 0.2, 0.1, 0.65];
-const LEARNING_RATE: f32 = 0.1;
+/// Steps stay large enough to follow a change of topic: old gradients fade within about 200.
+const LEARNING_RATE: f32 = 0.2;
+const FADE: f32 = 0.995;
 /// A call's share in the averages of use: half-lives of about 8 and 230 calls.
 const FAST: f32 = 0.08;
 const SLOW: f32 = 0.003;
@@ -87,7 +89,7 @@ struct Calls {
 pub struct Forecast {
     experts: usize,
     weights: [f32; FEATURES],
-    /// Slowly fading sums of the squared gradients, which scale each weight's steps.
+    /// Fading sums of the squared gradients, which scale each weight's steps.
     squares: [f32; FEATURES],
     /// By layer.
     calls: Vec<Calls>,
@@ -194,7 +196,7 @@ impl Forecast {
             self.weights.iter_mut().zip(&mut self.squares).zip(gradients)
         {
             let gradient = lanes.iter().fold(0.0, |sum, lane| sum + lane);
-            *square = (*square * 0.9995 + gradient * gradient).max(1.0);
+            *square = (*square * FADE + gradient * gradient).max(1.0);
             *weight += LEARNING_RATE * gradient / square.sqrt();
         }
     }
