@@ -218,6 +218,7 @@ def freeze(array):
 @pytest.mark.parametrize("tamper", [keep_view, memoryview, weakref.ref, reshape, retype, freeze])
 def test_an_array_is_not_handed_out_again_once_it_is_shared_or_changed(tamper):
     pool = moeplace.ExpertPool(1, 8, slots=8)
+    moeplace.place_experts(pool, 0, [0, 1])
     kept = tamper(moeplace.place_experts(pool, 0, [0, 1]).slots)
     for _ in range(5):
         slots = moeplace.place_experts(pool, 0, [1, 0]).slots

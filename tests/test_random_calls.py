@@ -78,7 +78,7 @@ class Twins:
         pairs = list(zip(ours, theirs, strict=True)) if type(ours) is list else [(ours, theirs)]
         for mine, other in pairs:
             assert contents(mine) == contents(other)
-        self.answers += pairs
+        self.answers = self.answers[-4:] + pairs  # Older results are free to be recycled.
         return ours
 
     def place(self):

@@ -61,7 +61,8 @@ class Table:
         return 0 if self.shared else layer
 
     def look_up(self, layer: int, ids: NDArray[Any]) -> NDArray[np.int32]:
-        return self.slot_map[layer, ids.astype(np.intp, copy=False)]
+        slots: NDArray[np.int32] = self.slot_map[layer].take(ids.astype(np.intp, copy=False))
+        return slots
 
     def fill(self, region: int, slot: Slot, key: int, ticket: object) -> Row:
         """Puts `key` in an empty slot."""

@@ -3,7 +3,7 @@
 use moeplace_core::config::WireEnum;
 use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Slots};
 use moeplace_core::replay::{Replay, ReplayResult, Trace, Yardstick};
-use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArrayMethods};
+use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
@@ -101,7 +101,7 @@ impl SimulationResult {
 fn checked_ids<'py>(
     experts: &Bound<'py, PyAny>,
     num_experts: &Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Bound<'py, PyUntypedArray>> {
     let py = experts.py();
     let num_experts = count("num_experts", num_experts)?;
     PoolSettings::new(1, num_experts, Slots::Shared(0)).check().map_err(refused)?;

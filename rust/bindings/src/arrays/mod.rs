@@ -10,7 +10,7 @@ use numpy::npyffi::{_PyArray_GET_ITEM_DATA, PyArrayObject_fields};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 pub use read::{is_plain_integers, with_routing};
-pub use write::{Recycler, new_from, new_with};
+pub use write::{is_only_reference, new_from, new_with, overwrite};
 
 /// An array's C struct. Do not hold it while Python code runs.
 #[inline]

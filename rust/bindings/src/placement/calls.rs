@@ -1,12 +1,12 @@
 //! The four calls of a serving loop. They keep the GIL: getting it back would take longer.
 
 use moeplace_core::placement::{self, Call, PlacementError, Pool, Prefill, Routing, Ticket};
-use numpy::PyUntypedArray;
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyBool;
 
 use super::pool::Locked;
-use super::result::{Placement, rows};
+use super::result::Placement;
 use super::{ExpertPool, refused};
 use crate::arguments::{check_flat, integer, integers, labels, mask, shown};
 use crate::arrays;
@@ -56,41 +56,56 @@ impl Tokens {
 }
 
 /// The core checks the range; this refuses what it could not be told.
-#[inline]
+#[inline(always)]
 fn read_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyResult<usize> {
     let index = integer::<i64>("layer", layer)?.and_then(|index| usize::try_from(index).ok());
-    index.ok_or_else(|| {
-        let layers = pool.lock(layer.py()).pool.settings().num_layers;
-        refused(PlacementError::Layer { layer: shown(layer), layers })
-    })
+    index.ok_or_else(|| no_such_layer(pool, layer))
+}
+
+#[cold]
+fn no_such_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyErr {
+    let layers = pool.lock(layer.py()).pool.settings().num_layers;
+    refused(PlacementError::Layer { layer: shown(layer), layers })
 }
 
 /// Runs `decide` on the locked pool, with the routing and room for its slots.
-#[inline]
-fn answer(
-    pool: &ExpertPool,
-    routing: &Bound<'_, PyUntypedArray>,
+#[inline(always)]
+fn answer<'py>(
+    owner: &ExpertPool,
+    routing: &Bound<'py, PyUntypedArray>,
     decide: impl for<'p> FnOnce(
         &'p mut Pool,
         Routing<'_>,
         &mut [i32],
     ) -> Result<&'p placement::Placement, PlacementError>,
-) -> PyResult<Placement> {
+) -> PyResult<Bound<'py, Placement>> {
     let py = routing.py();
-    let Locked { pool, slot_arrays, load_arrays } = &mut *pool.lock(py);
-    let (slots, placement) = arrays::with_routing(routing, |routing| {
-        let slots = slot_arrays.take(py, routing.shape())?;
-        slots.fill(|slots| decide(pool, routing, slots).map_err(refused))
-    })?;
-    match load_arrays.take(py, &[placement.loads.len(), 3]) {
-        Ok(loads) => {
-            Ok(Placement::new(slots, loads.copy(placement.loads.as_flattened()), placement))
+    let mut locked = owner.lock(py);
+    let Locked { pool, recycler, slots } = &mut *locked;
+    let (shape, small) = (routing.shape(), slots.get_mut(..routing.len()));
+    let is_small = small.is_some();
+    let (slots, decided) = if let Some(slots) = small {
+        let decided =
+            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))?;
+        if let Some(reused) = recycler.reuse(py, shape, slots, decided) {
+            return Ok(reused);
         }
-        Err(error) => {
-            let ticket = placement.ticket;
-            Err(abandon(pool, [ticket], error))
-        }
-    }
+        (arrays::new_from(py, shape, slots), decided)
+    } else {
+        let fill = |slots: &mut [i32]| {
+            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
+        };
+        arrays::new_with(py, shape, fill).map(|(slots, decided)| (Ok(slots), decided))?
+    };
+    let (ticket, loads) = (decided.ticket, decided.loads.len());
+    let new = slots.and_then(|slots| Placement::new(slots, decided));
+
+    // Making this object, or freeing the one that it displaces, may run any Python code.
+    drop(locked);
+    let new = new.and_then(|new| Bound::new(py, new));
+    let new = new.map_err(|error| abandon(&mut owner.lock(py).pool, [ticket], error))?;
+    let _displaced = is_small.then(|| owner.lock(py).recycler.keep(&new, loads));
+    Ok(new)
 }
 
 /// Undoes placements that could not be returned: a caller who never sees loads cannot copy them.
@@ -109,14 +124,14 @@ fn abandon(pool: &mut Pool, tickets: impl IntoIterator<Item = Ticket>, error: Py
     signature = (pool, layer, routing, mode=None, *, prefill=None, requests=None),
     text_signature = "(pool, layer, routing, mode=None, *, prefill=False, requests=None)"
 )]
-pub fn place_experts(
+pub fn place_experts<'py>(
     pool: &Bound<'_, ExpertPool>,
     layer: &Bound<'_, PyAny>,
-    routing: &Bound<'_, PyAny>,
+    routing: &Bound<'py, PyAny>,
     mode: Option<&Bound<'_, PyAny>>,
     prefill: Option<&Bound<'_, PyAny>>,
     requests: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Placement> {
+) -> PyResult<Bound<'py, Placement>> {
     let layer = read_layer(pool.get(), layer)?;
     let mode = mode.map(mode_from_python).transpose()?;
     let tokens = Tokens::read(prefill, requests)?;
@@ -134,13 +149,13 @@ pub fn place_experts(
     signature = (pool, routing, mode=None, *, prefill=None, requests=None),
     text_signature = "(pool, routing, mode=None, *, prefill=False, requests=None)"
 )]
-pub fn place_step(
+pub fn place_step<'py>(
     pool: &Bound<'_, ExpertPool>,
-    routing: &Bound<'_, PyAny>,
+    routing: &Bound<'py, PyAny>,
     mode: Option<&Bound<'_, PyAny>>,
     prefill: Option<&Bound<'_, PyAny>>,
     requests: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Placement> {
+) -> PyResult<Bound<'py, Placement>> {
     let mode = mode.map(mode_from_python).transpose()?;
     let tokens = Tokens::read(prefill, requests)?;
     answer(pool.get(), &integers("routing", routing)?, |pool, routing, slots| {
@@ -152,11 +167,11 @@ pub fn place_step(
 ///
 /// It ignores the schedule, is not a use, and evicts nothing that the latest `in_flight` calls use.
 #[pyfunction]
-pub fn prefetch_experts(
+pub fn prefetch_experts<'py>(
     pool: &Bound<'_, ExpertPool>,
     layer: &Bound<'_, PyAny>,
-    likely: &Bound<'_, PyAny>,
-) -> PyResult<Placement> {
+    likely: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, Placement>> {
     let layer = read_layer(pool.get(), layer)?;
     answer(pool.get(), &integers("likely", likely)?, |pool, likely, slots| {
         pool.prefetch(layer, &likely, slots)
@@ -191,8 +206,7 @@ pub fn place_waves(
                 waves.write_slots(wave, slots);
                 Ok(())
             })?;
-            let placement = &waves.placements[wave];
-            Ok(Placement::new(slots, rows(py, placement.loads.as_flattened())?, placement))
+            Placement::new(slots, &waves.placements[wave])
         });
         let wrapped: PyResult<_> = wrapped.collect();
         wrapped.map_err(|error| abandon(pool, waves.placements.iter().map(|p| p.ticket), error))

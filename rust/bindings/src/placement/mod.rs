@@ -2,6 +2,7 @@
 
 mod calls;
 mod pool;
+mod recycler;
 mod result;
 mod stats;
 

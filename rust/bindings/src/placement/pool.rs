@@ -5,14 +5,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use moeplace_core::config::WireEnum;
 use moeplace_core::placement::{Pool, PoolSettings, Slots};
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
+use super::recycler::Recycler;
 use super::refused;
 use super::result::{Placement, rows};
 use super::stats::PoolStats;
 use crate::arguments::{choice, count, mask, value_error};
-use crate::arrays::{self, Recycler};
+use crate::arrays;
 use crate::storage;
 
 type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -28,14 +30,15 @@ pub struct ExpertPool(Mutex<Locked>);
 /// What a call has to itself.
 pub struct Locked {
     pub pool: Pool,
-    pub(super) slot_arrays: Recycler,
-    pub(super) load_arrays: Recycler,
+    pub(super) recycler: Recycler,
+    /// Room for a small call's slots, until it is known which result can take them.
+    pub(super) slots: Box<[i32; Recycler::MOST_SLOTS]>,
 }
 
 impl ExpertPool {
     fn wrap(pool: Pool) -> Self {
-        let (slot_arrays, load_arrays) = Default::default();
-        Self(Mutex::new(Locked { pool, slot_arrays, load_arrays }))
+        let slots = Box::new([0; Recycler::MOST_SLOTS]);
+        Self(Mutex::new(Locked { pool, recycler: Recycler::default(), slots }))
     }
 
     /// Waits for the pool. Run no Python code while holding it: that code could call the pool.
@@ -144,13 +147,13 @@ impl ExpertPool {
     }
 
     /// The resident experts: int32 rows (layer, expert, slot), in (layer, expert) order.
-    fn residents<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn residents<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let residents = self.lock(py).pool.residents();
-        rows(py, residents.as_flattened())
+        rows(py, &residents)
     }
 
     /// Each expert's slot: int32 `[layers, experts]`, with -1 where it has none.
-    fn slot_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    fn slot_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let pool = &self.lock(py).pool;
         arrays::new_from(
             py,
@@ -162,7 +165,7 @@ impl ExpertPool {
     /// Says that a placement's copies did not finish: the slots of its loads become empty, unless
     /// they were loaded again since.
     fn cancel(&self, py: Python<'_>, placement: &Placement) -> PyResult<()> {
-        self.lock(py).pool.cancel(placement.ticket).map_err(refused)
+        self.lock(py).pool.cancel(placement.ticket()).map_err(refused)
     }
 
     /// Empties every slot. The policy keeps what it learned.
@@ -178,10 +181,10 @@ impl ExpertPool {
         py: Python<'py>,
         slots: Given,
         slots_per_layer: Given,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    ) -> PyResult<Bound<'py, PyUntypedArray>> {
         let slots = read_slots(slots, slots_per_layer)?;
         let evicted = self.lock(py).pool.resize(slots).map_err(refused)?;
-        rows(py, evicted.as_flattened())
+        rows(py, &evicted)
     }
 
     /// Writes the settings, residents, counters and recent routing to `path`, atomically.

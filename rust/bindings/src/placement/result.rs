@@ -1,7 +1,10 @@
 //! `Placement`.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use moeplace_core::config::MoEExecMode;
-use moeplace_core::placement::{self, Ticket};
+use moeplace_core::placement::{self, Row, Ticket};
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 
 use crate::arrays;
@@ -14,77 +17,95 @@ use crate::config::mode_to_python;
 pub struct Placement {
     /// int32, shaped like the routing: the slot to read, or -1.
     #[pyo3(get)]
-    slots: Py<PyAny>,
+    pub(super) slots: Py<PyUntypedArray>,
     /// int32 `[n, 3]`, rows (layer, expert, slot), most urgent first: copy these before computing.
     #[pyo3(get)]
-    loads: Py<PyAny>,
-    /// How many routed experts had a slot before the call, and keep it.
-    #[pyo3(get)]
+    pub(super) loads: Py<PyUntypedArray>,
+    /// Changes only when the object is recycled.
+    details: Mutex<Details>,
+}
+
+struct Details {
+    evicted: Vec<Row>,
+    unplaced: Vec<i32>,
     hits: usize,
-    /// The evicted rows, then the unplaced ids. A token's fit without an allocation.
-    rest: smallvec::SmallVec<[i32; 32]>,
-    evicted_len: usize,
     mode: MoEExecMode,
-    pub(super) ticket: Ticket,
+    ticket: Ticket,
 }
 
 impl Placement {
-    #[inline(always)]
     pub(super) fn new(
-        slots: Bound<'_, PyAny>,
-        loads: Bound<'_, PyAny>,
+        slots: Bound<'_, PyUntypedArray>,
         from: &placement::Placement,
-    ) -> Self {
-        let mut rest = smallvec::SmallVec::from_slice(from.evicted.as_flattened());
-        if !from.unplaced.is_empty() {
-            rest.extend_from_slice(&from.unplaced);
-        }
-        Self {
-            loads: loads.unbind(),
+    ) -> PyResult<Self> {
+        let &placement::Placement { hits, mode, ticket, .. } = from;
+        let (evicted, unplaced) = (from.evicted.clone(), from.unplaced.clone());
+        Ok(Self {
+            loads: rows(slots.py(), &from.loads)?.unbind(),
             slots: slots.unbind(),
-            hits: from.hits,
-            rest,
-            evicted_len: 3 * from.evicted.len(),
-            mode: from.mode,
-            ticket: from.ticket,
+            details: Mutex::new(Details { evicted, unplaced, hits, mode, ticket }),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn set_details(&self, from: &placement::Placement) {
+        let details = &mut *self.details();
+        details.evicted.clone_from(&from.evicted);
+        if !(details.unplaced.is_empty() && from.unplaced.is_empty()) {
+            details.unplaced.clone_from(&from.unplaced);
         }
+        (details.hits, details.mode, details.ticket) = (from.hits, from.mode, from.ticket);
+    }
+
+    pub(super) fn ticket(&self) -> Ticket {
+        self.details().ticket
+    }
+
+    /// No holder runs Python code or releases the GIL, so this never waits.
+    #[inline(always)]
+    fn details(&self) -> MutexGuard<'_, Details> {
+        self.details.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-pub(super) fn rows<'py>(py: Python<'py>, items: &[i32]) -> PyResult<Bound<'py, PyAny>> {
-    arrays::new_from(py, &[items.len() / 3, 3], items)
+pub(super) fn rows<'py>(py: Python<'py>, rows: &[Row]) -> PyResult<Bound<'py, PyUntypedArray>> {
+    arrays::new_from(py, &[rows.len(), 3], rows.as_flattened())
 }
 
 #[pymethods]
 impl Placement {
     /// int32 `[m, 3]`, rows (layer, expert, slot): the experts that lost their slots.
     #[getter]
-    fn evicted<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        rows(py, &self.rest[..self.evicted_len])
+    fn evicted<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        rows(py, &self.details().evicted)
     }
 
     /// int32 `[u]`: routed experts left without a slot. Their `slots` are -1, and `buffer[-1]`
     /// would read the wrong expert.
     #[getter]
-    fn unplaced<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let ids = &self.rest[self.evicted_len..];
+    fn unplaced<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let ids = &self.details().unplaced;
         arrays::new_from(py, &[ids.len()], ids)
+    }
+
+    /// How many routed experts had a slot before the call, and keep it.
+    #[getter]
+    fn hits(&self) -> usize {
+        self.details().hits
     }
 
     /// Whether the call was free to move experts.
     #[getter]
     fn mode<'py>(&self, py: Python<'py>) -> Option<&'py Py<PyAny>> {
-        mode_to_python(py, self.mode)
+        mode_to_python(py, self.details().mode)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let loads = self.loads.bind(py).len()?;
+        let Details { evicted, unplaced, hits, mode, .. } = &*self.details();
+        let (evicted, unplaced) = (evicted.len(), unplaced.len());
         Ok(format!(
-            "<Placement {}: {} hits, {} loads, {} evicted, {} unplaced>",
-            self.mode,
-            self.hits,
-            self.loads.bind(py).len()?,
-            self.evicted_len / 3,
-            self.rest.len() - self.evicted_len,
+            "<Placement {mode}: {hits} hits, {loads} loads, {evicted} evicted, {unplaced} unplaced>"
         ))
     }
 }

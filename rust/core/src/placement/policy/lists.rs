@@ -1,5 +1,7 @@
 //! Doubly linked lists of keys, linked by index.
 
+use std::hint::black_box;
+
 use super::{Key, PlacementError};
 use crate::placement::memory::collected;
 
@@ -42,6 +44,10 @@ impl Lists {
     #[inline]
     pub fn remove(&mut self, keys: &[Key]) {
         let nodes = self.nodes.as_mut_slice();
+        if keys.len() > 1 {
+            // Each unlinking waits for the one before. Reading ahead overlaps their cache misses.
+            black_box(keys.iter().fold(0, |any, &key| any | nodes[key as usize].next));
+        }
         for &key in keys {
             let alone = Links { previous: key, next: key };
             let Links { previous, next } = std::mem::replace(&mut nodes[key as usize], alone);

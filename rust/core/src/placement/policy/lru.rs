@@ -22,10 +22,12 @@ impl Lru {
 }
 
 impl Policy for Lru {
+    #[inline]
     fn withdraw(&mut self, _: &Table, _: usize, keys: &[Key]) {
         self.candidates.remove(keys);
     }
 
+    #[inline]
     fn observe(&mut self, _: &Table, seen: &Seen<'_>) {
         self.recency.touch(seen.keys);
     }

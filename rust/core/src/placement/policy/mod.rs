@@ -11,7 +11,6 @@ mod tide;
 
 use std::ops::Range;
 
-use super::scan::push_where;
 use super::snapshot::Learned;
 use super::table::{ABSENT, Key, Table};
 use super::{Isa, PlacementError, PolicyKind, Prefill};
@@ -64,8 +63,8 @@ impl Seen<'_> {
 
 /// Keeps the *candidates*, the experts that may be evicted, in order.
 ///
-/// Between calls the candidates are all residents that are not pinned. A call withdraws its routed
-/// experts, shows them to the policy, takes victims, and offers back whatever is resident.
+/// Between calls the candidates are all residents that are not pinned. A call shows its routed
+/// experts to the policy, withdraws them, takes victims, and offers back whatever is resident.
 pub(crate) trait Policy: Send {
     /// Whether [`Seen::counts`] must be exact, which rules out the fastest scan.
     fn needs_counts(&self) -> bool {
@@ -76,12 +75,22 @@ pub(crate) trait Policy: Send {
     fn withdraw(&mut self, table: &Table, layer: usize, keys: &[Key]);
 
     /// On a refresh, before [`Self::observe`]: adds the misses to load to `wanted`, in order.
+    #[inline(always)]
     fn nominate(&mut self, table: &Table, seen: &Seen<'_>, wanted: &mut Vec<Key>) {
         push_misses(table, seen.keys, wanted);
     }
 
     /// Learns from a call, whatever its mode.
     fn observe(&mut self, table: &Table, seen: &Seen<'_>);
+
+    /// The first stages of a call, for the price of one dynamic dispatch. Not to be overridden.
+    fn begin(&mut self, table: &Table, seen: &Seen<'_>, wanted: Option<&mut Vec<Key>>) {
+        if let Some(wanted) = wanted {
+            self.nominate(table, seen, wanted);
+        }
+        self.observe(table, seen);
+        self.withdraw(table, seen.layer, seen.keys);
+    }
 
     /// What a slot is worth to `key`, if the policy compares experts. Misses that compete for too
     /// few slots are served in this order.
@@ -135,8 +144,15 @@ pub(super) fn build(
 }
 
 /// Adds the absent ones of `keys` to `misses`.
-#[inline]
+#[inline(always)]
 pub(super) fn push_misses(table: &Table, keys: &[Key], misses: &mut Vec<Key>) {
-    let slot_of = table.slot_map();
-    push_where(misses, keys, |key| slot_of[key as usize] == ABSENT, |key| key);
+    let (slot_of, start) = (table.slot_map(), misses.len());
+    misses.extend(keys.iter().copied());
+    // Hits and misses alternate unpredictably, so every key is written and only misses are kept.
+    let (room, mut kept) = (&mut misses[start..], 0);
+    for &key in keys {
+        room[kept] = key;
+        kept += usize::from(slot_of[key as usize] == ABSENT);
+    }
+    misses.truncate(start + kept);
 }

@@ -69,7 +69,7 @@ impl Pool {
     }
 
     /// Loads `wanted` in order, as far as `terms` allow.
-    #[inline]
+    #[inline(always)]
     pub(super) fn load_wanted(&mut self, terms: Terms) {
         for at in 0..self.wanted.len() {
             if self.placement.loads.len() >= terms.budget {
@@ -81,15 +81,18 @@ impl Pool {
 
     /// Gives the absent `key` a free slot or a victim's. Once a miss gets neither, no later one of
     /// its region does.
-    #[inline]
+    #[inline(always)]
     fn load(&mut self, key: Key, terms: Terms) {
         let (layer, serial) = (self.table.layer_of(key), self.placement.ticket.serial);
         let region = self.table.region_of(layer);
         if self.table.regions[region].closed_by == serial {
             return;
         }
-        let free = self.table.regions[region].free_slot(self.now);
-        let Some(slot) = free.or_else(|| self.victim_slot(region, key, terms.optional)) else {
+        let slot = match self.table.regions[region].free_slot(self.now) {
+            None => self.victim_slot(region, key, terms.optional),
+            free => free,
+        };
+        let Some(slot) = slot else {
             self.table.regions[region].closed_by = serial;
             return;
         };
@@ -101,7 +104,7 @@ impl Pool {
     }
 
     /// The slot of the policy's first victim that no call in flight uses.
-    #[inline]
+    #[inline(always)]
     fn victim_slot(&mut self, region: usize, miss: Key, optional: bool) -> Option<usize> {
         loop {
             let victim = self.policy.take_victim(&self.table, region)?;

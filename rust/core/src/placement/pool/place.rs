@@ -128,11 +128,7 @@ impl Pool {
             prefill: call.prefill,
             requests: call.requests,
         };
-        self.policy.withdraw(&self.table, seen.layer, seen.keys);
-        if nominate {
-            self.policy.nominate(&self.table, &seen, &mut self.wanted);
-        }
-        self.policy.observe(&self.table, &seen);
+        self.policy.begin(&self.table, &seen, nominate.then_some(&mut self.wanted));
     }
 
     /// Once its `loads` are chosen: counts a `span` of the demand, marks its slots as in use, and
