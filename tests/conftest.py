@@ -3,7 +3,7 @@ import pytest
 import moeplace
 from moeplace import reference
 
-pytest.register_assert_rewrite("ledger")
+pytest.register_assert_rewrite("ledger", "models")
 
 
 @pytest.fixture(params=[moeplace, reference], ids=["rust", "reference"])

@@ -100,6 +100,7 @@ BAD_POOLS = [
     ({"slots": 2**40}, ValueError, f"slots must be from 0 to 4194304, got {2**40}"),
     ({"slots": 4.0}, TypeError, "slots must be an integer, got 4.0"),
     ({"slots": None}, ValueError, "give slots or slots_per_layer"),
+    ({"slots": None, "slots_per_layer": {0: 4, 1: 4}}, TypeError, "an integer or a list of them"),
     ({"slots_per_layer": 2}, ValueError, "not both"),
     ({"slots": None, "slots_per_layer": [1]}, ValueError, "slots_per_layer must have shape (2,)"),
     ({"slots": None, "slots_per_layer": [1, -1]}, ValueError, "slots_per_layer must not be neg"),

@@ -84,6 +84,13 @@ def test_tide_gives_ties_to_residents_and_leaves_a_routed_victim_unplaced(impl):
     assert (p.hits, p.evicted.tolist(), p.unplaced.tolist()) == (1, [[0, 7, 1]], [0, 7])
 
 
+def test_tide_lends_out_the_slot_of_a_cleared_pinned_expert(impl):
+    pool = impl.ExpertPool(1, 8, slots_per_layer=2, policy="tide", pinned=mask((1, 8), (0, 0)))
+    pool.clear()
+    assert impl.place_experts(pool, 0, [1, 2]).slots.tolist() == [0, 1]
+    assert impl.place_experts(pool, 0, [1, 2, 2, 0]).slots.tolist() == [-1, 1, 1, 0]
+
+
 def test_static_never_loads_even_into_free_slots(impl):
     pool = impl.ExpertPool(1, 8, slots=4, policy="static", initial=mask((1, 8), (0, 2)))
     p = impl.place_experts(pool, 0, [1, 2], "refresh")

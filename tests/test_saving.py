@@ -191,8 +191,9 @@ def test_os_errors_name_the_file(tmp_path):
 
 
 def test_saving_follows_a_link_and_keeps_permissions(tmp_path):
-    (tmp_path / "pool").touch(0o600)
-    (tmp_path / "link").symlink_to(tmp_path / "pool")
+    (tmp_path / "link").symlink_to("pool")
+    used_pool("lfu").save(tmp_path / "link")
+    (tmp_path / "pool").chmod(0o600)
     used_pool("lru").save(tmp_path / "link")
     assert (tmp_path / "pool").stat().st_mode & 0o777 == 0o600
     assert ExpertPool.load(tmp_path / "pool").policy == "lru"

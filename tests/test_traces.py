@@ -7,6 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from models import write_family
 from moeplace import Trace
 
 IDS = np.arange(24).reshape(4, 3, 2)
@@ -43,6 +44,17 @@ def test_decode_only():
     assert fields(sample().decode_only()) == fields(
         Trace(IDS[2:], 24, step=[1, 2], request=[7, 2**40])
     )
+
+
+def test_decode_only_keeps_steps_apart():
+    trace = Trace(IDS, 24, step=[0, 1, 0, 0], prefill=[0, 1, 0, 0]).decode_only()
+    assert (np.diff(trace.step) != 0).tolist() == [True, False]
+
+
+def test_a_model_supplies_the_number_of_experts(tmp_path):
+    write_family(tmp_path)
+    np.savez(tmp_path / "t.npz", experts=IDS % 3)
+    assert Trace.load(tmp_path / "t.npz", model=tmp_path).num_experts == 4
 
 
 @pytest.mark.parametrize("lowest", [-1, 0])
@@ -112,12 +124,14 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
 
 
 def test_any_damaged_byte_is_a_value_error_or_harmless(tmp_path):
-    content, path, refused = saved(), tmp_path / "t.npz", 0
+    path, refused = tmp_path / "t.npz", 0
+    sample().save(path)
+    content = path.read_bytes()
     for at in range(len(content)):
         for flip in (1, 8, 255):
             path.write_bytes(content[:at] + bytes([content[at] ^ flip]) + content[at + 1 :])
             try:
-                assert fields(Trace.load(path)) == fields(Trace(IDS, 24))
+                assert fields(Trace.load(path)) == fields(sample())
             except ValueError:
                 refused += 1
     assert refused > len(content)

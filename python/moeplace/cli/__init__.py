@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo
+from moeplace.cli import demo, inspect
 
-COMMANDS = {"demo": demo}
+COMMANDS = {"demo": demo, "inspect": inspect}
 
 
 class _Parser(argparse.ArgumentParser):

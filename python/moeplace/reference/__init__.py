@@ -1,4 +1,4 @@
-"""Placement in plain Python and numpy, with results identical to the Rust core's.
+"""Placement and the shard cache in plain Python and numpy, with the same results as the core.
 
 It is the oracle of the tests and the other side of the benchmarks, and the shortest exact
 statement of the rules. It refuses the same calls as the core, in fewer words. It does not
@@ -8,10 +8,12 @@ save pools.
 from moeplace.reference.calls import place_experts, place_step, place_waves, prefetch_experts
 from moeplace.reference.pool import ExpertPool
 from moeplace.reference.results import Placement
+from moeplace.reference.shards import ShardCache
 
 __all__ = [
     "ExpertPool",
     "Placement",
+    "ShardCache",
     "place_experts",
     "place_step",
     "place_waves",

@@ -120,6 +120,8 @@ class Tide(Lru):
             (-counts[k - base], k not in slot_of, k) for k in seen.keys if k not in pinned
         )
         size = self.table.regions[seen.layer].unpinned_slots
+        away = [k for k in pinned if k not in slot_of and k // self.table.experts == seen.layer]
+        size += len(set(away) - set(seen.keys))
         losers = [(-n, self.stamps[key], key) for n, absent, key in contest[size:] if not absent]
         self.outvoted[seen.layer] = [key for _, _, key in sorted(losers)]
         reloads = [key for key in super().nominate(seen) if key in pinned]

@@ -32,6 +32,7 @@ def read(path: StrPath) -> dict[str, Any]:
             raise ValueError(_why_no_archive(file.read(2)))
         try:
             with zipfile.ZipFile(file) as archive:
+                _check_directory(archive, file)
                 members = {m.filename.removesuffix(".npy"): m for m in archive.infolist()}
                 fields = {n: _read_array(archive, members[n]) for n in FIELDS if n in members}
         except _DAMAGE as error:
@@ -63,6 +64,17 @@ def _why_no_archive(start: bytes) -> str:
     if start.startswith(b"\x80"):
         return "it is a pickle, which moeplace never opens"
     return "it is not an .npz archive"
+
+
+def _check_directory(archive: zipfile.ZipFile, file: IO[bytes]) -> None:
+    """No checksum covers the list of members, and damage to it could hide an optional array."""
+    for member in archive.infolist():
+        archive.open(member).close()  # This compares the two copies of its name.
+    file.seek(-len(archive.comment) - 22, os.SEEK_END)
+    end = file.read(22)
+    count = int.from_bytes(end[10:12], "little")
+    if end.startswith(b"PK\5\6") and count not in (len(archive.infolist()), 0xFFFF):
+        raise zipfile.BadZipFile("some members are not listed")
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:

@@ -82,14 +82,21 @@ class Trace:
         cls,
         path: StrPath,
         *,
+        model: _native.ModelProfile | StrPath | None = None,
         num_experts: int | None = None,
         num_layers: int | None = None,
         top_k: int | None = None,
     ) -> Self:
         """Reads a trace. The keywords give what the file does not say, and must agree with it.
 
+        `model`, a `ModelProfile` or its source, stands in for `num_experts`.
+
         A file that is not a whole trace is a `ValueError` that names it. Nothing is unpickled.
         """
+        if model is not None and num_experts is None:
+            if not isinstance(model, _native.ModelProfile):
+                model = _native.ModelProfile.load(model)
+            num_experts = model.num_experts
         try:
             fields = npz.read(path)
             if fields.setdefault("num_experts", num_experts) is None:
@@ -110,9 +117,10 @@ class Trace:
     def decode_only(self) -> Trace:
         """The same trace without its prefill tokens."""
         keep = ~self.prefill
-        return Trace(
-            self.experts[keep], self.num_experts, step=self.step[keep], request=self.request[keep]
-        )
+        step, runs = self.step[keep], np.cumsum(self.step != np.roll(self.step, 1))[keep]
+        if ((np.diff(step) == 0) & (np.diff(runs) != 0)).any():
+            step = runs  # Only a prefill kept two steps with one value apart.
+        return Trace(self.experts[keep], self.num_experts, step=step, request=self.request[keep])
 
     def __repr__(self) -> str:
         return (

@@ -101,7 +101,7 @@ fn sequence_of_integers<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<
     let read = |items: &Bound<'py, PyAny>| {
         let number = |item: PyResult<Bound<'py, PyAny>>| {
             let item = item?;
-            if is_sequence(&item) {
+            if is_sequence(&item) || item.cast::<PyUntypedArray>().is_ok_and(|row| row.ndim() > 0) {
                 return Err(value_error(format!("{name} has rows of different lengths")));
             }
             integer::<i64>(name, &item)
@@ -161,7 +161,7 @@ fn room_for<T>(len: usize) -> PyResult<Vec<T>> {
     Ok(items)
 }
 
-fn as_array<'py>(
+pub fn as_array<'py>(
     name: &str,
     value: &Bound<'py, PyAny>,
     dtype: Option<&str>,

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod arrays;
+mod checkpoint;
 mod config;
 mod placement;
 mod replay;
@@ -15,6 +16,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     // rust-numpy would import it at the first call, and panic if that failed.
     module.py().import("numpy")?;
+    checkpoint::register(module)?;
     config::register(module)?;
     placement::register(module)?;
     replay::register(module)?;

@@ -1,10 +1,11 @@
 //! Decides which experts of a Mixture-of-Experts model sit in fast memory.
 //!
-//! This crate knows nothing of Python. [`replay`] and [`storage`] build on [`placement`], which
+//! This crate knows nothing of Python. [`checkpoint`], [`replay`] and [`storage`] build on [`placement`], which
 //! does no I/O.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+pub mod checkpoint;
 pub mod config;
 pub mod placement;
 pub mod replay;

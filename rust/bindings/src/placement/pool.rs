@@ -13,7 +13,7 @@ use super::recycler::Recycler;
 use super::refused;
 use super::result::{Placement, rows};
 use super::stats::PoolStats;
-use crate::arguments::{choice, count, mask, value_error};
+use crate::arguments::{choice, count, mask, value_error, wrong_type};
 use crate::arrays;
 use crate::storage;
 
@@ -53,6 +53,10 @@ fn read_slots(slots: Given, per_layer: Given) -> PyResult<Slots> {
     match (slots, per_layer) {
         (Some(slots), None) => Ok(Slots::Shared(count("slots", slots)?)),
         (None, Some(counts)) if counts.len().is_ok() => {
+            // A dict would give its keys, and a set its own order.
+            if counts.hasattr("keys")? || !counts.hasattr("__getitem__")? {
+                return Err(wrong_type(PER_LAYER, "an integer or a list of them", counts));
+            }
             let counts = counts.try_iter()?.map(|slots| count(PER_LAYER, &slots?));
             Ok(Slots::ByLayer(counts.collect::<PyResult<_>>()?))
         }

@@ -6,7 +6,7 @@ wire_enum! {
     /// The engine that serves a model.
     #[derive(Default)]
     RuntimeType as "runtime type" {
-        /// `SGLang`.
+        /// SGLang.
         #[default]
         Sglang = "sglang",
         /// vLLM.

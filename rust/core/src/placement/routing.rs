@@ -107,7 +107,7 @@ impl<'a> Routing<'a> {
 
     /// Tokens and top-k of one layer's routing. A flat array is one token.
     #[inline(always)]
-    pub(super) fn layer_shape(&self, name: &'static str) -> Result<(usize, usize), PlacementError> {
+    pub(crate) fn layer_shape(&self, name: &'static str) -> Result<(usize, usize), PlacementError> {
         match *self.shape {
             [top_k] => Ok((top_k.min(1), top_k)),
             [tokens, top_k] => Ok((tokens, top_k)),

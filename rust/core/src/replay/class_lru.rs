@@ -1,4 +1,4 @@
-//! llama.cpp's `ClassLRU`, the best engine policy we know of, as a yardstick.
+//! llama.cpp's ClassLRU, the best engine policy we know of, as a yardstick.
 
 use std::iter::successors;
 

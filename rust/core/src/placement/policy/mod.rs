@@ -109,7 +109,7 @@ pub(crate) trait Policy: Send {
     /// Makes candidates of the call's residents, in order of first appearance. None is one yet.
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]);
 
-    /// Says that a prefetch named the resident `key`, which is not a candidate just now.
+    /// Says that a prefetch named the candidate `key`.
     fn prefetched(&mut self, _table: &Table, _key: Key) {}
 
     /// Makes a candidate of a resident that may not have been routed lately.

@@ -62,12 +62,18 @@ impl Policy for Tide {
         let standing = |&key: &Key| Standing::new(key, counts[key as usize], slot_of[key as usize]);
         self.contest.clear();
         self.contest.extend(seen.keys.iter().map(standing));
+        let mut size = table.unpinned_slots(seen.layer);
         if table.has_pins() {
+            // A pinned expert that was cleared needs no slot until it is routed.
+            let is_away = |&key: &Key| {
+                table.is_pinned(key) && !table.is_resident(key) && counts[key as usize] == 0
+            };
+            size += table.layer_keys(seen.layer).filter(is_away).count();
             self.contest.retain(|standing| !table.is_pinned(standing.key()));
             let reloads = |key| table.is_pinned(key) && !table.is_resident(key);
             push_where(wanted, seen.keys, reloads, |key| key);
         }
-        let size = table.unpinned_slots(seen.layer).min(self.contest.len());
+        let size = size.min(self.contest.len());
         if size < self.contest.len() {
             self.contest.select_nth_unstable(size);
         }

@@ -11,6 +11,8 @@ pub(super) struct Terms {
     pub budget: usize,
     /// The policy may leave out a miss that is worth less than its victim.
     pub optional: bool,
+    /// The demand is still among the candidates, and must be passed over.
+    pub spare_demand: bool,
     /// Which counters the evictions go to.
     pub prefill: bool,
 }
@@ -18,7 +20,7 @@ pub(super) struct Terms {
 impl Terms {
     /// Up to `budget` misses, none of which the policy may refuse.
     pub fn forced(budget: usize, prefill: bool) -> Self {
-        Self { budget, optional: false, prefill }
+        Self { budget, optional: false, spare_demand: false, prefill }
     }
 }
 
@@ -38,6 +40,7 @@ impl Pool {
         Terms {
             budget: self.budget(),
             optional: prefill || self.settings.on_miss == OnMiss::Bypass,
+            spare_demand: false,
             prefill,
         }
     }
@@ -89,7 +92,7 @@ impl Pool {
             return;
         }
         let slot = match self.table.regions[region].free_slot(self.now) {
-            None => self.victim_slot(region, key, terms.optional),
+            None => self.victim_slot(region, key, terms),
             free => free,
         };
         let Some(slot) = slot else {
@@ -105,13 +108,15 @@ impl Pool {
 
     /// The slot of the policy's first victim that no call in flight uses.
     #[inline(always)]
-    fn victim_slot(&mut self, region: usize, miss: Key, optional: bool) -> Option<usize> {
+    fn victim_slot(&mut self, region: usize, miss: Key, terms: Terms) -> Option<usize> {
         loop {
             let victim = self.policy.take_victim(&self.table, region)?;
             let slot = self.table.slot(victim)?;
-            if self.table.regions[region].slots[slot].busy_until > self.now {
+            if self.table.regions[region].slots[slot].busy_until > self.now
+                || (terms.spare_demand && self.demand.counts[victim as usize] > 0)
+            {
                 self.spared.push(victim);
-            } else if optional
+            } else if terms.optional
                 && !self.table.is_pinned(miss)
                 && !self.policy.admits(&self.table, miss, victim)
             {

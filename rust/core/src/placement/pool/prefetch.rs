@@ -23,14 +23,18 @@ impl Pool {
 
         self.begin_placement();
         self.placement.mode = MoEExecMode::Refresh;
-        self.policy.withdraw(&self.table, layer, &self.demand.keys);
         self.wanted.clear();
         push_misses(&self.table, &self.demand.keys, &mut self.wanted);
-        self.load_wanted(Terms::forced(self.budget(), false));
-        self.restore_spared();
+        self.load_wanted(Terms { spare_demand: true, ..Terms::forced(self.budget(), false) });
+        let loaded = &self.wanted[..self.placement.loads.len()];
+        for &key in
+            self.spared.iter().rev().chain(loaded).filter(|&&key| !self.table.is_pinned(key))
+        {
+            self.policy.restore(&self.table, key);
+        }
+        self.spared.clear();
         for &key in self.demand.keys.iter().filter(|&&key| self.table.is_evictable(key)) {
             self.policy.prefetched(&self.table, key);
-            self.policy.restore(&self.table, key);
         }
 
         let (base, region) = (self.table.layer_keys(layer).start, self.table.region_of(layer));

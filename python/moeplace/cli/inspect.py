@@ -1,0 +1,53 @@
+"""Show a checkpoint's layers, experts and sizes, from its headers alone."""
+
+import argparse
+import json
+from itertools import groupby
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from moeplace import Checkpoint
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder, .safetensors, index or .gguf")
+    parser.add_argument("--top-k", type=int, metavar="K", help="if no config.json says it")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checkpoint = Checkpoint(arguments.model, top_k=arguments.top_k)
+    profile = checkpoint.profile
+    all_experts = sum(profile.expert_bytes) * profile.num_experts
+    share = all_experts / max(profile.total_bytes, 1)
+    if arguments.json:
+        shards = list(map(str, checkpoint.shards))
+        print(json.dumps(profile.to_dict() | {"expert_share": share, "shards": shards}))
+        return
+
+    sizes = dict.fromkeys(map(_size, (min(profile.expert_bytes), max(profile.expert_bytes))))
+    facts = Table.grid(padding=(0, 2))
+    facts.add_row("MoE layers", f"{len(profile.moe_layers)} ({_ranges(profile.moe_layers)})")
+    facts.add_row("MTP layers", str(profile.mtp_layers))
+    facts.add_row("experts", f"{profile.num_experts} a layer, top-{profile.top_k}")
+    facts.add_row("one expert", f"{' to '.join(sizes)}; a slot is {profile.slot_bytes:,} bytes")
+    facts.add_row("all experts", f"{_size(all_experts)}, {share:.1%} of the model")
+    facts.add_row("all tensors", _size(profile.total_bytes))
+    facts.add_row("shards", str(len(checkpoint.shards)))
+    parts = Table(f"an expert of layer {profile.moe_layers[0]}", "type", "shape", "size")
+    parts.box = box.SIMPLE_HEAD
+    for part in checkpoint.expert_layout(0):
+        parts.add_row(repr(part.name)[1:-1], part.encoding, str(part.shape), _size(part.nbytes))
+    # Names come from the file, so none of their text is markup or a control character.
+    Console(highlight=False, markup=False, emoji=False).print(facts, parts)
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,60 @@
+//! The caller's slot buffer, for writing without the GIL.
+
+use std::ptr::NonNull;
+use std::slice;
+
+use moeplace_core::checkpoint::Loads;
+use numpy::npyffi::NPY_ARRAY_WRITEABLE;
+use numpy::{PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use super::header;
+
+/// A writeable uint8 array `[slots, slot_bytes]`, kept alive.
+pub struct SlotBuffer {
+    _array: Py<PyUntypedArray>,
+    data: NonNull<u8>,
+    pub slots: usize,
+    slot_bytes: usize,
+}
+
+// SAFETY: `data` belongs to the array, which any thread may keep alive and write to.
+unsafe impl Send for SlotBuffer {}
+
+impl SlotBuffer {
+    pub fn new(array: Bound<'_, PyUntypedArray>, slot_bytes: usize) -> PyResult<Self> {
+        let dtype = array.dtype();
+        if (dtype.kind(), dtype.itemsize()) != (b'u', 1) {
+            return Err(PyTypeError::new_err(format!("out must have dtype uint8, got {dtype}")));
+        }
+        let is_usable = array.is_c_contiguous() && header(&array).flags & NPY_ARRAY_WRITEABLE != 0;
+        match (array.shape(), NonNull::new(header(&array).data.cast())) {
+            (&[slots, width], Some(data)) if width == slot_bytes && is_usable => {
+                Ok(Self { _array: array.unbind(), data, slots, slot_bytes })
+            }
+            (&[_, width], _) if width == slot_bytes => {
+                Err(PyValueError::new_err("out must be writeable and C-contiguous"))
+            }
+            (shape, _) => Err(PyValueError::new_err(format!(
+                "out must have shape [slots, {slot_bytes}], got {shape:?}"
+            ))),
+        }
+    }
+
+    /// The slot of each of `loads`, which were checked against this buffer.
+    pub fn slots_of(&mut self, loads: &Loads) -> Vec<&mut [u8]> {
+        let slot = |slot: usize| {
+            assert!(slot < self.slots);
+            // SAFETY: the slot is inside the array, and `Loads` names no slot twice. As with any
+            // asynchronous copy, the caller must leave these slots alone until the read has ended.
+            unsafe {
+                slice::from_raw_parts_mut(
+                    self.data.as_ptr().add(slot * self.slot_bytes),
+                    self.slot_bytes,
+                )
+            }
+        };
+        loads.slots().map(slot).collect()
+    }
+}

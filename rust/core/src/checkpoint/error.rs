@@ -1,0 +1,38 @@
+//! Why a checkpoint cannot be read.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+/// A file that cannot serve as part of a checkpoint, and the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct CheckpointError {
+    path: PathBuf,
+    cause: String,
+}
+
+impl CheckpointError {
+    pub(super) fn new(path: &Path, cause: impl Display) -> Self {
+        Self { path: path.to_owned(), cause: cause.to_string() }
+    }
+}
+
+/// Adds the file's name to an error.
+pub(super) trait InFile<T> {
+    fn in_file(self, path: &Path) -> Result<T, CheckpointError>;
+}
+
+impl<T, E: Display> InFile<T> for Result<T, E> {
+    fn in_file(self, path: &Path) -> Result<T, CheckpointError> {
+        self.map_err(|cause| CheckpointError::new(path, cause))
+    }
+}
+
+/// A cause that does not name its file yet.
+pub(super) type Fault = Box<dyn std::error::Error + Send + Sync>;
+
+/// Returns a [`Fault`] made like `format!`.
+macro_rules! fail {
+    ($($message:tt)+) => { return Err(format!($($message)+).into()) };
+}
+pub(super) use fail;

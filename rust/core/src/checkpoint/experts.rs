@@ -1,0 +1,237 @@
+//! Finds the routed experts among a checkpoint's tensors, by the shape of their layout.
+//!
+//! A layer holds them in one of two ways: *numbered*, with tensors for each expert whose names have
+//! a second number, or *stacked*, with tensors of rank 3 or more whose first axis is the expert.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::error::{Fault, fail};
+use super::hints::Hints;
+use super::naming::{self, Numbered};
+use super::tensor::{Encoding, Tensor};
+use crate::placement::MAX_EXPERTS;
+
+/// Parts start at multiples of this within a slot: enough for any dtype and vector instruction.
+const PART_ALIGNMENT: u64 = 64;
+
+/// One weight, scale or bias of each expert in a layer.
+#[derive(Debug)]
+pub struct Part {
+    /// The end of its name on disk, without a layer's or an expert's number.
+    pub name: String,
+    /// How its values are stored.
+    pub encoding: Encoding,
+    /// One expert's shape.
+    pub shape: Vec<usize>,
+    /// Where it is in a slot.
+    pub offset: u64,
+    /// One expert's size.
+    pub bytes: u64,
+    source: Source,
+}
+
+/// Indices of tensors.
+#[derive(Debug)]
+enum Source {
+    Numbered(Vec<usize>),
+    Stacked(usize),
+}
+
+impl Part {
+    /// The index of the tensor that holds an `expert`'s part, and where in that tensor it starts.
+    pub(super) fn locate(&self, expert: usize) -> (usize, u64) {
+        match &self.source {
+            Source::Numbered(tensors) => (tensors[expert], 0),
+            Source::Stacked(tensor) => (*tensor, expert as u64 * self.bytes),
+        }
+    }
+}
+
+pub(super) struct Experts {
+    pub count: usize,
+    /// By the model's own layer number: the parts, in order of name.
+    pub layers: BTreeMap<usize, Vec<Part>>,
+    pub mtp_layers: usize,
+}
+
+/// A layer's tensors: each one's index, and its name after the layer's number.
+type Layer<'a> = Vec<(usize, &'a str)>;
+
+impl Experts {
+    pub fn find(tensors: &[Tensor], hints: &Hints) -> Result<Self, Fault> {
+        let mut layers = BTreeMap::<_, Layer<'_>>::new();
+        for (index, tensor) in tensors.iter().enumerate() {
+            if let Some(Numbered { before, number, after }) = Numbered::parse(&tensor.name) {
+                layers.entry((before, number)).or_default().push((index, after));
+            }
+        }
+        let mut mtp_layers = 0;
+        let mut stacks = BTreeMap::<_, Vec<_>>::new();
+        for (&(stack, number), layer) in &layers {
+            if naming::is_mtp(stack) || layer.iter().any(|(_, name)| naming::is_mtp(name)) {
+                mtp_layers += 1;
+            } else {
+                stacks.entry(stack).or_default().push((number, layer));
+            }
+        }
+
+        // A vision or audio tower has layers too. The language model has the most expert bytes.
+        let expert_bytes = |stack: &Vec<(usize, &Layer<'_>)>| {
+            let all = stack.iter().flat_map(|(_, layer)| layer.iter());
+            let bytes = |moe_only: bool| {
+                let counted = all.clone().filter(|(_, name)| !moe_only || naming::is_moe(name));
+                counted.map(|&(index, _)| u128::from(tensors[index].bytes)).sum::<u128>()
+            };
+            (bytes(true), bytes(false))
+        };
+        let mut found =
+            Self { count: hints.num_experts.unwrap_or(0), layers: BTreeMap::new(), mtp_layers };
+        let (main, extra): (Vec<_>, Vec<_>) = stacks
+            .into_values()
+            .max_by_key(expert_bytes)
+            .into_iter()
+            .flatten()
+            .partition(|&(number, _)| hints.main_layers.is_none_or(|layers| number < layers));
+        found.mtp_layers += extra.len();
+        if found.count == 0 {
+            found.count =
+                main.iter().map(|(_, layer)| apparent_count(tensors, layer)).max().unwrap_or(0);
+        }
+        if found.count > MAX_EXPERTS {
+            fail!("it claims an absurd {} experts in a layer", found.count);
+        }
+        for (number, layer) in main {
+            let mut parts = numbered_parts(tensors, layer, found.count)
+                .map_err(|fault| format!("layer {number}: {fault}"))?;
+            if parts.is_empty() {
+                parts = stacked_parts(tensors, layer, found.count)?;
+            }
+            if !parts.is_empty() {
+                found.layers.insert(number, laid_out(parts));
+            }
+        }
+        if found.layers.is_empty() {
+            return Err(explain_none(tensors).into());
+        }
+        Ok(found)
+    }
+}
+
+/// How many experts a layer seems to have, where no configuration says.
+fn apparent_count(tensors: &[Tensor], layer: &Layer<'_>) -> usize {
+    let routed =
+        layer.iter().filter(|(_, name)| naming::is_moe(name) && !naming::is_not_routed(name));
+    let count =
+        |&(index, name): &(usize, &str)| match (Numbered::parse(name), &tensors[index].shape[..]) {
+            (Some(expert), _) => expert.number.saturating_add(1),
+            (None, &[experts, _, _, ..]) => experts,
+            (None, _) => 0,
+        };
+    routed.map(count).max().unwrap_or(0)
+}
+
+fn numbered_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<Vec<Part>, Fault> {
+    // By list of modules, then by part: each expert's tensor.
+    let mut lists = BTreeMap::<_, BTreeMap<_, BTreeMap<_, _>>>::new();
+    for &(index, name) in layer {
+        if let Some(Numbered { before, number, after }) = Numbered::parse(name)
+            && !naming::is_not_routed(before)
+        {
+            lists.entry(before).or_default().entry(after).or_default().insert(number, index);
+        }
+    }
+    lists.retain(|list, parts| {
+        naming::is_moe(list) || parts.values().all(|part| part.len() == count)
+    });
+    if lists.len() > 1 {
+        fail!("it has several lists of experts: {:?}", lists.keys());
+    }
+    let mut parts = Vec::new();
+    for (name, experts) in lists.into_values().flatten() {
+        if let Some(missing) = (0..count).find(|expert| !experts.contains_key(expert)) {
+            fail!("expert {missing} of {count} is missing its {name:?}");
+        }
+        let each: Vec<_> = experts.into_values().collect();
+        let first = &tensors[each[0]];
+        if let Some(&extra) = each.get(count) {
+            fail!(
+                "tensor {:?} is beyond the {count} experts of the configuration",
+                tensors[extra].name
+            );
+        }
+        let differs =
+            |other: &&Tensor| (other.encoding, &other.shape) != (first.encoding, &first.shape);
+        if let Some(other) = each.iter().map(|&index| &tensors[index]).find(differs) {
+            fail!("tensors {:?} and {:?} differ in type or shape", first.name, other.name);
+        }
+        let (encoding, shape, bytes) = (first.encoding, first.shape.clone(), first.bytes);
+        parts.push(Part {
+            name: name.to_owned(),
+            encoding,
+            shape,
+            offset: 0,
+            bytes,
+            source: Source::Numbered(each),
+        });
+    }
+    Ok(parts)
+}
+
+fn stacked_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<Vec<Part>, Fault> {
+    let routed = || layer.iter().filter(|(_, name)| !naming::is_not_routed(name));
+    let mut stems = Vec::new();
+    for &(index, name) in routed() {
+        match tensors[index].shape[..] {
+            [experts, _, _, ..] if experts == count && count > 0 => stems.push(naming::stem(name)),
+            [experts, _, _, ..] if naming::is_moe(name) && !name.contains("scale") => {
+                fail!(
+                    "tensor {:?} holds {experts} experts, but a layer has {count}",
+                    tensors[index].name
+                );
+            }
+            _ => {}
+        }
+    }
+    let belongs = |&&(index, name): &&(usize, &str)| {
+        let is_kin = |stem: &&str| name.starts_with(stem) || naming::within_experts(name).is_some();
+        tensors[index].shape.first() == Some(&count) && stems.iter().any(is_kin)
+    };
+    let part = |&(index, name): &(usize, &str)| {
+        let Tensor { encoding, shape, bytes, .. } = &tensors[index];
+        Part {
+            name: naming::within_experts(name).unwrap_or(name).to_owned(),
+            encoding: *encoding,
+            shape: shape[1..].to_vec(),
+            offset: 0,
+            bytes: bytes / count as u64,
+            source: Source::Stacked(index),
+        }
+    };
+    Ok(routed().filter(belongs).map(part).collect())
+}
+
+fn laid_out(mut parts: Vec<Part>) -> Vec<Part> {
+    let mut end = 0_u64;
+    for part in &mut parts {
+        part.offset = end;
+        end = slot_end(part);
+    }
+    parts
+}
+
+/// Where in a slot the part after this one may start.
+pub(super) fn slot_end(part: &Part) -> u64 {
+    (part.offset + part.bytes).next_multiple_of(PART_ALIGNMENT)
+}
+
+fn explain_none(tensors: &[Tensor]) -> String {
+    const SHOWN: usize = 16;
+    let patterns: BTreeSet<_> =
+        tensors.iter().map(|tensor| naming::pattern(&tensor.name)).collect();
+    let (moe, others): (Vec<_>, Vec<_>) = patterns.iter().partition(|name| naming::is_moe(name));
+    let names: Vec<_> = moe.iter().chain(&others).take(SHOWN).collect();
+    let cause =
+        if moe.is_empty() { "it seems to be a dense model" } else { "their layout is unknown" };
+    let rest = if patterns.len() > SHOWN { " and more" } else { "" };
+    format!("no routed experts were found: {cause}. Its tensors are named like {names:?}{rest}")
+}

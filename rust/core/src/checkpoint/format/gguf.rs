@@ -1,0 +1,198 @@
+//! GGUF, versions 2 and 3: typed metadata, tensor descriptions, then the data.
+//!
+//! Most of a header is the vocabulary, which is skipped rather than decoded.
+
+use std::collections::HashMap;
+use std::io::{Read, Seek};
+
+use super::Header;
+use crate::checkpoint::error::{Fault, fail};
+use crate::checkpoint::hints::Hints;
+use crate::checkpoint::tensor::{Encoding, MOST_DIMENSIONS, Tensor};
+
+pub(super) const MAGIC: &[u8] = b"GGUF";
+/// The format's limit on keys. Tensor names are shorter still.
+const MOST_NAME_BYTES: u64 = 65_535;
+/// Far more keys, or tensors, than any model has. It keeps a damaged count from filling memory.
+const MOST_ENTRIES: u64 = 1 << 20;
+const MOST_STRINGS: u64 = 1 << 24;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+fn encoding(id: u32) -> Option<Encoding> {
+    let (plain, packed) = (Encoding::plain, Encoding::packed);
+    Some(match id {
+        0 => plain("F32", "float32", 4),
+        1 => plain("F16", "float16", 2),
+        2 => packed("Q4_0", 32, 18),
+        3 => packed("Q4_1", 32, 20),
+        6 => packed("Q5_0", 32, 22),
+        7 => packed("Q5_1", 32, 24),
+        8 => packed("Q8_0", 32, 34),
+        10 => packed("Q2_K", 256, 84),
+        11 => packed("Q3_K", 256, 110),
+        12 => packed("Q4_K", 256, 144),
+        13 => packed("Q5_K", 256, 176),
+        14 => packed("Q6_K", 256, 210),
+        15 => packed("Q8_K", 256, 292),
+        16 => packed("IQ2_XXS", 256, 66),
+        17 => packed("IQ2_XS", 256, 74),
+        18 => packed("IQ3_XXS", 256, 98),
+        19 => packed("IQ1_S", 256, 50),
+        20 => packed("IQ4_NL", 32, 18),
+        21 => packed("IQ3_S", 256, 110),
+        22 => packed("IQ2_S", 256, 82),
+        23 => packed("IQ4_XS", 256, 136),
+        24 => plain("I8", "int8", 1),
+        25 => plain("I16", "int16", 2),
+        26 => plain("I32", "int32", 4),
+        27 => plain("I64", "int64", 8),
+        28 => plain("F64", "float64", 8),
+        29 => packed("IQ1_M", 256, 56),
+        30 => plain("BF16", "bfloat16", 2),
+        34 => packed("TQ1_0", 256, 54),
+        35 => packed("TQ2_0", 256, 66),
+        39 => packed("MXFP4", 32, 17),
+        40 => packed("NVFP4", 64, 36),
+        41 => packed("Q1_0", 128, 18),
+        _ => return None,
+    })
+}
+
+pub(super) fn read(file: &mut (impl Read + Seek), len: u64) -> Result<Header, Fault> {
+    let mut reader = Reader { file, at: 0, len };
+    reader.skip(MAGIC.len() as u64)?;
+    match reader.u32()? {
+        2 | 3 => {}
+        version if matches!(version.swap_bytes(), 2 | 3) => fail!("it is a big-endian GGUF file"),
+        version => fail!("it is GGUF version {version}; only 2 and 3 are known"),
+    }
+    let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
+    if tensor_count.max(key_count) > MOST_ENTRIES {
+        fail!("its header claims an absurd {tensor_count} tensors and {key_count} keys");
+    }
+
+    let (mut numbers, mut architecture) = (HashMap::new(), String::new());
+    for _ in 0..key_count {
+        let (key, kind) = (reader.name()?, reader.u32()?);
+        if key == "general.architecture" && kind == STRING {
+            architecture = reader.name()?;
+        } else if let Some(number) =
+            reader.value(kind, 0).map_err(|fault| format!("{fault}, at key {key:?}"))?
+        {
+            numbers.insert(key, number);
+        }
+    }
+    let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
+
+    let alignment = numbers.get("general.alignment").copied().unwrap_or(32);
+    if !alignment.is_power_of_two() || alignment > 1 << 30 {
+        fail!("its alignment, {alignment}, is not a usable power of two");
+    }
+    for tensor in &mut tensors {
+        tensor.offset = tensor.offset.saturating_add(reader.at.next_multiple_of(alignment));
+    }
+    let number = |key: &str| numbers.get(&format!("{architecture}.{key}")).map(|&n| n as usize);
+    let mtp_layers = number("nextn_predict_layers").unwrap_or(0);
+    let hints = Hints {
+        top_k: number("expert_used_count"),
+        num_experts: number("expert_count"),
+        main_layers: number("block_count").map(|blocks| blocks.saturating_sub(mtp_layers)),
+    };
+    Ok(Header { tensors, hints: Some(hints), split_count: numbers.get("split.count").copied() })
+}
+
+struct Reader<'a, F> {
+    file: &'a mut F,
+    /// Never above `len`.
+    at: u64,
+    len: u64,
+}
+
+impl<F: Read + Seek> Reader<'_, F> {
+    fn advance(&mut self, bytes: u64) -> Result<(), Fault> {
+        if bytes > self.len - self.at {
+            fail!("it is cut short or damaged: its header runs past the end of the file");
+        }
+        self.at += bytes;
+        Ok(())
+    }
+
+    fn skip(&mut self, bytes: u64) -> Result<(), Fault> {
+        self.advance(bytes)?;
+        Ok(self.file.seek_relative(bytes as i64)?)
+    }
+
+    /// A little-endian number of up to 8 `bytes`.
+    #[inline]
+    fn number(&mut self, bytes: usize) -> Result<u64, Fault> {
+        let mut number = [0; 8];
+        self.advance(bytes as u64)?;
+        self.file.read_exact(&mut number[..bytes])?;
+        Ok(u64::from_le_bytes(number))
+    }
+
+    fn u32(&mut self) -> Result<u32, Fault> {
+        Ok(self.number(4)? as u32)
+    }
+
+    fn u64(&mut self) -> Result<u64, Fault> {
+        self.number(8)
+    }
+
+    fn name(&mut self) -> Result<String, Fault> {
+        let bytes = self.u64()?;
+        if !(1..=MOST_NAME_BYTES).contains(&bytes) {
+            fail!("its header is damaged: it claims a name of {bytes} bytes");
+        }
+        self.advance(bytes)?;
+        let mut name = vec![0; bytes as usize];
+        self.file.read_exact(&mut name)?;
+        String::from_utf8(name).map_err(|_| "its header is damaged: a name is not UTF-8".into())
+    }
+
+    /// Passes a metadata value, and returns it if it is an integer.
+    fn value(&mut self, kind: u32, depth: u8) -> Result<Option<u64>, Fault> {
+        match (kind, scalar_bytes(kind)) {
+            (0..=5 | 10 | 11, Some(bytes)) => return self.number(bytes as usize).map(Some),
+            (_, Some(bytes)) => self.skip(bytes)?,
+            (STRING, _) => self.u64().and_then(|bytes| self.skip(bytes))?,
+            (ARRAY, _) if depth < 4 => {
+                let (kind, count) = (self.u32()?, self.u64()?);
+                if let Some(bytes) = scalar_bytes(kind) {
+                    self.skip(bytes.saturating_mul(count))?;
+                } else if count > MOST_STRINGS {
+                    fail!("its header claims an absurd array of {count} items");
+                } else {
+                    (0..count).try_for_each(|_| self.value(kind, depth + 1).map(drop))?;
+                }
+            }
+            _ => fail!("its header is damaged: it has a value of the unknown type {kind}"),
+        }
+        Ok(None)
+    }
+
+    fn tensor(&mut self) -> Result<Tensor, Fault> {
+        let (name, rank) = (self.name()?, self.u32()?);
+        if rank as usize > MOST_DIMENSIONS {
+            fail!("tensor {name:?} claims an absurd {rank} dimensions");
+        }
+        let mut dimensions = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?;
+        dimensions.reverse();
+        let (id, offset) = (self.u32()?, self.u64()?);
+        let Some(encoding) = encoding(id) else {
+            fail!("tensor {name:?} has the unknown ggml type {id}")
+        };
+        Tensor::new(name, encoding, &dimensions, offset)
+    }
+}
+
+fn scalar_bytes(kind: u32) -> Option<u64> {
+    match kind {
+        0 | 1 | 7 => Some(1),
+        2 | 3 => Some(2),
+        4..=6 => Some(4),
+        10..=12 => Some(8),
+        _ => None,
+    }
+}

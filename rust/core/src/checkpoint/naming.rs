@@ -1,0 +1,69 @@
+//! What a tensor's name says, whatever the model's family.
+
+/// A name like `model.layers.3.mlp.up_proj.weight`, cut at its first number.
+#[derive(Clone, Copy)]
+pub(super) struct Numbered<'a> {
+    /// `model.layers`
+    pub before: &'a str,
+    pub number: usize,
+    /// `mlp.up_proj.weight`
+    pub after: &'a str,
+}
+
+impl<'a> Numbered<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let mut start = 0_usize;
+        for segment in name.split('.') {
+            if segment.starts_with(|c: char| c.is_ascii_digit())
+                && let Ok(number) = segment.parse()
+            {
+                let after = name.get(start + segment.len() + 1..).unwrap_or_default();
+                return Some(Self { before: &name[..start.saturating_sub(1)], number, after });
+            }
+            start += segment.len() + 1;
+        }
+        None
+    }
+}
+
+fn mentions(name: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| name.contains(word))
+}
+
+/// A part of a multi-token prediction module.
+pub(super) fn is_mtp(name: &str) -> bool {
+    name.split('.')
+        .any(|segment| segment.starts_with("mtp") || matches!(segment, "nextn" | "eh_proj"))
+}
+
+/// A feed-forward part that every token uses, or that is no feed-forward part at all.
+pub(super) fn is_not_routed(name: &str) -> bool {
+    mentions(
+        name,
+        &["shared", "share_", "shexp", "chexps", "router", "attn", "attention", "conv", "ssm"],
+    )
+}
+
+/// A name that speaks of experts outright.
+pub(super) fn is_moe(name: &str) -> bool {
+    mentions(name, &["expert", "exps", "moe"])
+}
+
+/// What follows the `experts` module in `name`, if it is inside one.
+pub(super) fn within_experts(name: &str) -> Option<&str> {
+    name.strip_prefix("experts.").or_else(|| Some(name.split_once(".experts.")?.1))
+}
+
+/// What the names of a weight's scales and biases start with.
+pub(super) fn stem(weight: &str) -> &str {
+    match weight.rsplit_once('.') {
+        Some((module, last)) if last.contains("weight") => &weight[..=module.len()],
+        _ => weight.strip_suffix("blocks").unwrap_or(weight),
+    }
+}
+
+/// `name` with each number replaced by `N`.
+pub(super) fn pattern(name: &str) -> String {
+    let general = |segment| if Numbered::parse(segment).is_some() { "N" } else { segment };
+    name.split('.').map(general).collect::<Vec<_>>().join(".")
+}

@@ -1,0 +1,85 @@
+//! A tensor's type, shape and place.
+
+use super::error::{Fault, fail};
+
+/// More than any real tensor has, and fewer than numpy allows.
+pub(super) const MOST_DIMENSIONS: usize = 16;
+
+/// How a tensor's values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding {
+    /// The file format's name for it, such as `BF16` or `Q4_K`.
+    pub name: &'static str,
+    /// The name, in numpy or `ml_dtypes`, of a view's items. Packed values are viewed as `uint8`.
+    pub dtype: &'static str,
+    /// This many values take `block_bytes`.
+    block_values: u64,
+    block_bytes: u64,
+}
+
+impl Encoding {
+    pub(super) const fn plain(name: &'static str, dtype: &'static str, bytes: u64) -> Self {
+        Self { name, dtype, block_values: 1, block_bytes: bytes }
+    }
+
+    pub(super) const fn packed(name: &'static str, block_values: u64, block_bytes: u64) -> Self {
+        Self { name, dtype: "uint8", block_values, block_bytes }
+    }
+}
+
+/// A tensor, or one expert's part of one.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    /// Its name on disk.
+    pub name: String,
+    /// How its values are stored.
+    pub encoding: Encoding,
+    /// A view's shape, in C order. For packed values, the last length is in bytes.
+    pub shape: Vec<usize>,
+    /// Which file of the checkpoint it is in.
+    pub(super) shard: usize,
+    /// Where it is in that file.
+    pub(super) offset: u64,
+    pub(super) bytes: u64,
+}
+
+impl Tensor {
+    /// A tensor of these `dimensions`, in values and in C order, at `offset` in the first shard.
+    pub(super) fn new(
+        name: String,
+        encoding: Encoding,
+        dimensions: &[u64],
+        offset: u64,
+    ) -> Result<Self, Fault> {
+        let Encoding { block_values, block_bytes, .. } = encoding;
+        // Zeros are left out, so that an empty tensor's other lengths are bounded too.
+        let product =
+            dimensions.iter().try_fold(block_bytes, |all, &len| all.checked_mul(len.max(1)));
+        if dimensions.len() > MOST_DIMENSIONS
+            || product.is_none_or(|all| isize::try_from(all).is_err())
+        {
+            fail!(
+                "tensor {name:?} claims an absurd shape: {:?}",
+                &dimensions[..dimensions.len().min(20)]
+            );
+        }
+        let values: u64 = dimensions.iter().product();
+        let row = dimensions.last().copied().unwrap_or(1);
+        if !values.is_multiple_of(block_values) {
+            fail!(
+                "tensor {name:?} of shape {dimensions:?} is not made of whole {} blocks",
+                encoding.name
+            );
+        }
+        let bytes = values / block_values * block_bytes;
+        let mut shape: Vec<_> = dimensions.iter().map(|&len| len as usize).collect();
+        match shape.last_mut() {
+            _ if block_values == 1 => {}
+            Some(last) if row.is_multiple_of(block_values) => {
+                *last = (row / block_values * block_bytes) as usize;
+            }
+            _ => shape = vec![bytes as usize],
+        }
+        Ok(Self { name, encoding, shape, shard: 0, offset, bytes })
+    }
+}
