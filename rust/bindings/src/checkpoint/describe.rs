@@ -35,6 +35,12 @@ impl ModelProfile {
         self.0.top_k
     }
 
+    /// All layers, dense ones too, but without MTP layers.
+    #[getter]
+    fn num_layers(&self) -> usize {
+        self.0.num_layers
+    }
+
     /// How many multi-token prediction layers there are.
     #[getter]
     fn mtp_layers(&self) -> usize {

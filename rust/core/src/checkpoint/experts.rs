@@ -51,6 +51,8 @@ pub(super) struct Experts {
     pub count: usize,
     /// By the model's own layer number: the parts, in order of name.
     pub layers: BTreeMap<usize, Vec<Part>>,
+    /// Layers of any kind but MTP, going by the highest number.
+    pub all_layers: usize,
     pub mtp_layers: usize,
 }
 
@@ -84,8 +86,12 @@ impl Experts {
             };
             (bytes(true), bytes(false))
         };
-        let mut found =
-            Self { count: hints.num_experts.unwrap_or(0), layers: BTreeMap::new(), mtp_layers };
+        let mut found = Self {
+            count: hints.num_experts.unwrap_or(0),
+            layers: BTreeMap::new(),
+            all_layers: 0,
+            mtp_layers,
+        };
         let (main, extra): (Vec<_>, Vec<_>) = stacks
             .into_values()
             .max_by_key(expert_bytes)
@@ -93,6 +99,7 @@ impl Experts {
             .flatten()
             .partition(|&(number, _)| hints.main_layers.is_none_or(|layers| number < layers));
         found.mtp_layers += extra.len();
+        found.all_layers = main.last().map_or(0, |(number, _)| number.saturating_add(1));
         if found.count == 0 {
             found.count =
                 main.iter().map(|(_, layer)| apparent_count(tensors, layer)).max().unwrap_or(0);

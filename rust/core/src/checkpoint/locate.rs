@@ -126,7 +126,7 @@ fn entry_in(folder: &Path) -> Result<PathBuf, Fault> {
     let is_pickle =
         |name: &&String| ["bin", "pt", "pth"].iter().any(|end| has_extension(Path::new(name), end));
     match names.iter().find(is_pickle) {
-        Some(name) => fail!("its only weights are {name:?}; {PICKLE}"),
+        Some(name) => fail!("it has only {name:?}; if those are the weights, {PICKLE}"),
         None => fail!("it holds no .safetensors or .gguf file"),
     }
 }

@@ -67,7 +67,7 @@ impl Checkpoint {
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
         let Catalog { shards, tensors, hints } = Catalog::read(&locate::Files::find(path)?)?;
-        let Experts { count, layers, mtp_layers } =
+        let Experts { count, layers, all_layers, mtp_layers } =
             Experts::find(&tensors, &hints).in_file(path)?;
         let top_k = hints.top_k.or(top_k).ok_or(NO_TOP_K).in_file(path)?;
         if !(1..=count).contains(&top_k) {
@@ -81,6 +81,7 @@ impl Checkpoint {
             moe_layers,
             num_experts: count,
             top_k,
+            num_layers: hints.main_layers.unwrap_or(all_layers),
             mtp_layers,
             total_bytes: tensors
                 .iter()

@@ -9,6 +9,8 @@ pub struct ModelProfile {
     pub num_experts: usize,
     /// Experts routed for each token.
     pub top_k: usize,
+    /// All layers, dense ones too, but without MTP layers.
+    pub num_layers: usize,
     /// Multi-token prediction layers.
     pub mtp_layers: usize,
     /// The size of all tensors.

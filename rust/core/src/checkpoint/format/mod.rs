@@ -117,7 +117,10 @@ mod tests {
                         1 => file[at] = rng.u8(..48),
                         2 => file[at] = rng.choice(*b"0123456789,[]").unwrap(),
                         3 => {
-                            file[at..].iter_mut().take(rng.usize(1..9)).for_each(|byte| *byte = 255);
+                            file[at..]
+                                .iter_mut()
+                                .take(rng.usize(1..9))
+                                .for_each(|byte| *byte = 255);
                         }
                         _ => file.insert(at, rng.choice(*b"\x0099").unwrap()),
                     }
