@@ -22,6 +22,7 @@ test: build
 	"$(BIN)/pytest"
 
 bench: build
+	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
 lint: build

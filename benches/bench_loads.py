@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from moeplace import Trace, simulate
-from moeplace.cli.demo import most_routed
+from moeplace.traces.sweep import most_routed
 from support import baselines, public_trace
 from workloads import hard_cases, one_after_another
 

@@ -53,7 +53,7 @@ def test_decode_only_keeps_steps_apart():
 
 def test_a_model_supplies_the_number_of_experts(tmp_path):
     write_family(tmp_path)
-    np.savez(tmp_path / "t.npz", experts=IDS % 3)
+    np.savez(tmp_path / "t.npz", experts=IDS % 3 + 1)
     assert Trace.load(tmp_path / "t.npz", model=tmp_path).num_experts == 4
 
 
@@ -102,7 +102,7 @@ def claiming(shape):
         (b"", "the file is empty"),
         (saved()[:-30], "cut short"),
         (pickle.dumps(IDS), "a pickle"),
-        (b"layer,expert\n", "not an .npz"),
+        (b"some,table\n1,2\n", "not an .npz"),
         (saved(step=np.array([{}] * 4)), "pickled objects"),
         (claiming((10**6, 10**6, 8)), "the limit is"),
         (claiming((10**6, 10, 8)), "too short"),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo, inspect
+from moeplace.cli import demo, inspect, simulate
 
-COMMANDS = {"demo": demo, "inspect": inspect}
+COMMANDS = {"demo": demo, "simulate": simulate, "inspect": inspect}
 
 
 class _Parser(argparse.ArgumentParser):

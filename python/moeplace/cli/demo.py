@@ -6,13 +6,12 @@ import time
 from importlib import resources
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from moeplace import ExpertPool, Trace, place_experts, simulate
+from moeplace.traces.sweep import pool_keywords
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 POLICIES = ("predictive", "lru", "lfu", "tide", "static")
@@ -47,21 +46,10 @@ def bundled_trace() -> Trace:
         return Trace.load(path)
 
 
-def most_routed(trace: Trace, slots: int) -> NDArray[np.bool_]:
-    """A mask of the most-routed experts, over all layers, in the first tenth of the trace."""
-    shape = (trace.num_layers, trace.num_experts)
-    profile, counts = trace.experts[: trace.num_tokens // 10], np.zeros(shape, int)
-    np.add.at(counts, (np.arange(trace.num_layers)[:, None], profile), profile >= 0)
-    return (-counts).argsort(axis=None, kind="stable").argsort().reshape(shape) < slots
-
-
 def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
-    slots = per_layer * trace.num_layers
-    keywords: dict[str, Any] = {"policy": policy}
-    # Engines run these two within each layer. The others are at their best with one pool.
-    keywords |= {"slots_per_layer": per_layer} if policy in ("lru", "tide") else {"slots": slots}
-    if policy == "static":
-        keywords["initial"] = most_routed(trace, slots)
+    # Engines run LRU within each layer.
+    variant = "lru-per-layer" if policy == "lru" else policy
+    keywords = pool_keywords(trace, variant, per_layer * trace.num_layers)
     call_ns = None if policy in YARDSTICKS else _time_a_call(trace, keywords)
     return {"policy": policy, **simulate(trace, **keywords).to_dict(), "call_ns": call_ns}
 

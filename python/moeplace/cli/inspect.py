@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moeplace import Checkpoint
+from moeplace.cli.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,26 +27,23 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(profile.to_dict() | {"expert_share": share, "shards": shards}))
         return
 
-    sizes = dict.fromkeys(map(_size, (min(profile.expert_bytes), max(profile.expert_bytes))))
+    sizes = dict.fromkeys(map(format_size, (min(profile.expert_bytes), max(profile.expert_bytes))))
     facts = Table.grid(padding=(0, 2))
     facts.add_row("MoE layers", f"{len(profile.moe_layers)} ({_ranges(profile.moe_layers)})")
     facts.add_row("MTP layers", str(profile.mtp_layers))
     facts.add_row("experts", f"{profile.num_experts} a layer, top-{profile.top_k}")
     facts.add_row("one expert", f"{' to '.join(sizes)}; a slot is {profile.slot_bytes:,} bytes")
-    facts.add_row("all experts", f"{_size(all_experts)}, {share:.1%} of the model")
-    facts.add_row("all tensors", _size(profile.total_bytes))
+    facts.add_row("all experts", f"{format_size(all_experts)}, {share:.1%} of the model")
+    facts.add_row("all tensors", format_size(profile.total_bytes))
     facts.add_row("shards", str(len(checkpoint.shards)))
     parts = Table(f"an expert of layer {profile.moe_layers[0]}", "type", "shape", "size")
     parts.box = box.SIMPLE_HEAD
     for part in checkpoint.expert_layout(0):
-        parts.add_row(repr(part.name)[1:-1], part.encoding, str(part.shape), _size(part.nbytes))
+        parts.add_row(
+            repr(part.name)[1:-1], part.encoding, str(part.shape), format_size(part.nbytes)
+        )
     # Names come from the file, so none of their text is markup or a control character.
     Console(highlight=False, markup=False, emoji=False).print(facts, parts)
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def _ranges(numbers: list[int]) -> str:

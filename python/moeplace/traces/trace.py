@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import operator
 import os
+import warnings
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from moeplace import _native
-from moeplace.traces import npz
-from moeplace.traces.npz import StrPath
+from moeplace.traces import formats
+from moeplace.traces.formats import StrPath
+from moeplace.traces.formats.arrays import write_npz
+from moeplace.traces.formats.recording import Shape
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -87,32 +90,45 @@ class Trace:
         num_layers: int | None = None,
         top_k: int | None = None,
     ) -> Self:
-        """Reads a trace. The keywords give what the file does not say, and must agree with it.
+        """Reads an .npz, .npy, llama.cpp, CSV or JSON trace, which may be gzipped.
 
-        `model`, a `ModelProfile` or its source, stands in for `num_experts`.
-
-        A file that is not a whole trace is a `ValueError` that names it. Nothing is unpickled.
+        The keywords give what the file does not say, and must agree with it. `model`, a
+        `ModelProfile` or its source, stands in for them. Dense layers that an engine recorded as
+        zeros are dropped, with a warning. A file that is not a whole trace is a `ValueError` that
+        names it. Nothing is unpickled.
         """
-        if model is not None and num_experts is None:
+        shape = Shape(num_layers, top_k)
+        if model is not None:
             if not isinstance(model, _native.ModelProfile):
                 model = _native.ModelProfile.load(model)
-            num_experts = model.num_experts
+            shape = Shape(num_layers or model.num_layers, top_k or model.top_k)
+            num_experts = num_experts or model.num_experts
         try:
-            fields = npz.read(path)
-            if fields.setdefault("num_experts", num_experts) is None:
-                raise ValueError("it does not say how many experts a layer has; give num_experts")
-            trace = cls(**fields)
+            file = formats.read(path, shape)
+            recorded_layers = file.experts.shape[1:2]
+            file.drop_zeros()
+            if (count := num_experts if file.num_experts is None else file.num_experts) is None:
+                raise ValueError(
+                    "it does not say how many experts a layer has: give num_experts or the model"
+                )
+            trace = cls(
+                file.experts, count, step=file.step, request=file.request, prefill=file.prefill
+            )
+            if (num_layers,) == recorded_layers:
+                num_layers = trace.num_layers
             given = {"num_experts": num_experts, "num_layers": num_layers, "top_k": top_k}
             for name, value in given.items():
                 if value not in (None, getattr(trace, name)):
                     raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}")
         except (TypeError, ValueError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
+        for notice in file.notices:
+            warnings.warn(f"{os.fspath(path)}: {notice}", stacklevel=2)
         return trace
 
     def save(self, path: StrPath) -> None:
         """Writes the native `.npz` to exactly `path`, atomically."""
-        npz.write(path, {name: getattr(self, name) for name in self.__slots__})
+        write_npz(path, {name: getattr(self, name) for name in self.__slots__})
 
     def decode_only(self) -> Trace:
         """The same trace without its prefill tokens."""

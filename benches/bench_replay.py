@@ -1,0 +1,70 @@
+"""How fast traces replay, and how that grows."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from moeplace import Trace, simulate
+from support import public_trace
+
+
+def test_lru_against_libcachesim(tmp_path, report):
+    """Theirs reads its fastest format, fixed binary records, from the page cache."""
+    libcachesim = pytest.importorskip("libcachesim")
+    trace, slots = public_trace("qwen3-30b-wiki"), 1536
+    records = np.zeros(
+        trace.experts.size, [("time", "<u4"), ("id", "<u8"), ("size", "<u4"), ("next", "<i8")]
+    )
+    records["id"] = (
+        trace.experts + np.arange(trace.num_layers)[:, None] * trace.num_experts
+    ).ravel()
+    records["size"] = 1
+    records.tofile(tmp_path / "ids")
+    seconds = []
+    for _ in range(9):
+        reader = libcachesim.TraceReader(
+            str(tmp_path / "ids"), libcachesim.TraceType.ORACLE_GENERAL_TRACE
+        )
+        cache, start = libcachesim.LRU(slots, hashpower=14), time.perf_counter()
+        miss_ratio, _ = cache.process_trace(reader)
+        middle = time.perf_counter()
+        result = simulate(trace, slots=slots, policy="lru")
+        seconds.append((time.perf_counter() - middle, middle - start))
+    # Theirs takes one id at a time, so it may evict what the same token is about to use.
+    assert 1 - result.hit_rate == pytest.approx(miss_ratio, rel=0.02)
+    ours, theirs = trace.experts.size / np.median(seconds, axis=0) / 1e6
+    report(
+        "Replay with `lru`, million ids a second",
+        ours=f"{ours:.0f}",
+        libcachesim=f"{theirs:.1f}",
+        speed_up=f"{ours / theirs:.1f}x",
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
+@pytest.mark.parametrize("times", [1, 10])
+def test_a_whole_sweep(tmp_path, report, times):
+    ids = np.tile(public_trace("qwen3-30b-wiki").experts, (times, 1, 1))
+    Trace(ids, 128).save(tmp_path / "t.npz")
+    program = """
+import sys, time
+from moeplace.cli import main
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+before, start, busy = peak(), time.perf_counter(), time.process_time()
+assert main(["simulate", sys.argv[1], "--json"]) == 0
+print(time.perf_counter() - start, time.process_time() - busy, peak() - before)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.npz"], text=True)
+    seconds, busy, mib = map(float, output.splitlines()[-1].split())
+    assert output.count('"policy"') == 40
+    report(
+        "`moeplace simulate` with no flags",
+        ids=f"{ids.size:,}",
+        time=f"{seconds:.1f} s",
+        cores_busy=f"{busy / seconds:.1f}",
+        peak_memory=f"{mib:.0f} MiB",
+    )
