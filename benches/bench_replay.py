@@ -11,7 +11,8 @@ from moeplace import Trace, simulate
 from support import public_trace
 
 
-def test_lru_against_libcachesim(tmp_path, report):
+@pytest.mark.parametrize("options", [{}, {"hashpower": 14}], ids=["default", "tuned"])
+def test_lru_against_libcachesim(tmp_path, report, options):
     """Theirs reads its fastest format, fixed binary records, from the page cache."""
     libcachesim = pytest.importorskip("libcachesim")
     trace, slots = public_trace("qwen3-30b-wiki"), 1536
@@ -28,7 +29,7 @@ def test_lru_against_libcachesim(tmp_path, report):
         reader = libcachesim.TraceReader(
             str(tmp_path / "ids"), libcachesim.TraceType.ORACLE_GENERAL_TRACE
         )
-        cache, start = libcachesim.LRU(slots, hashpower=14), time.perf_counter()
+        cache, start = libcachesim.LRU(slots, **options), time.perf_counter()
         miss_ratio, _ = cache.process_trace(reader)
         middle = time.perf_counter()
         result = simulate(trace, slots=slots, policy="lru")
@@ -38,6 +39,7 @@ def test_lru_against_libcachesim(tmp_path, report):
     ours, theirs = trace.experts.size / np.median(seconds, axis=0) / 1e6
     report(
         "Replay with `lru`, million ids a second",
+        their_hash_table="sized to the cache" if options else "default",
         ours=f"{ours:.0f}",
         libcachesim=f"{theirs:.1f}",
         speed_up=f"{ours / theirs:.1f}x",

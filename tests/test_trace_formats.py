@@ -204,6 +204,7 @@ def torch_file():
         (TABLES["wide"][:-3], "line 13: it has 3 of 4 columns"),
         (TABLES["long"].rsplit("\n", 2)[0], "cut short"),
         ("layer,expert\n0,x\n", "line 2: an expert is 'x'"),
+        ("token,layer,expert\nn/a,0,1\n", "token is 'n/a'"),
         ("layer,expert\n0,1.5\n", "not a whole number"),
         ("layer,expert\n0,4294967297\n", "out of range"),
         ("layer,expert\n", "no rows"),

@@ -7,13 +7,14 @@ from typing import NamedTuple, Self
 DELIMITERS = ",;\t| "
 NAMES = {
     "layer": "layer layerid layeridx layerindex",
-    "token": "token tokenidx tokenindex tok position pos",
+    "token": "token tok tokenidx tokenindex position pos",
     "step": "step forwardpass forwardpassid iteration",
     "request": "request requestid req reqid turn seq seqid sequence promptid",
     "rank": "slot rank k",
     "phase": "phase",
     "prefill": "prefill isprefill",
 }
+"""Of several that a header has, the last here wins: beside `pos`, `token` may be the text."""
 _ONE_EXPERT = re.compile(r"expert(id|idx|index)?")
 _EXPERTS = re.compile(
     r"(routed|selected|topk)?experts|(expert|topk)ids|topk|(e|top|expert(id)?)\d+"
@@ -39,10 +40,10 @@ class Columns(NamedTuple):
             while names and not names[-1]:
                 names.pop()
             named = {
-                role: at
+                role: names.index(name)
                 for role, known in NAMES.items()
-                for at, name in enumerate(names)
-                if name in known.split()
+                for name in known.split()
+                if name in names
             }
             one = [at for at, name in enumerate(names) if _ONE_EXPERT.fullmatch(name)]
             several = [at for at, name in enumerate(names) if _EXPERTS.fullmatch(name)]

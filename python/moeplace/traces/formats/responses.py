@@ -76,10 +76,8 @@ def _requests(
     response: Any, captures: list[Any], shape: Shape
 ) -> Iterator[tuple[NDArray[Any], int | None]]:
     """Each choice's ids, and how many of its rows are the prompt, if the response says."""
-    prompt, generated, apart = (
-        next(filter(None, _values(response, key)), None)
-        for key in ("prompt_tokens", "completion_tokens", "prompt_routed_experts")
-    )
+    prompt, generated = (_count(response, key) for key in ("prompt_tokens", "completion_tokens"))
+    apart = next(filter(None, _values(response, "prompt_routed_experts")), None)
     for capture in captures:
         ids = _decode(capture, shape)
         if apart:
@@ -95,6 +93,13 @@ def _requests(
             yield ids, max(len(ids) - (generated - 1), 0)
         else:
             yield ids, prompt
+
+
+def _count(response: Any, key: str) -> int | None:
+    value = next(filter(None, _values(response, key)), None)
+    if value is not None and not re.fullmatch(r"\d+(\.0)?", str(value)):
+        raise ValueError(f"{key} is {value!r}, not a count")
+    return None if value is None else int(float(value))
 
 
 def _decode(capture: Any, shape: Shape) -> NDArray[Any]:

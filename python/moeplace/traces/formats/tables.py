@@ -2,6 +2,7 @@
 
 import csv
 import io
+import operator
 import re
 from array import array
 from collections import Counter
@@ -49,7 +50,7 @@ class _Table:
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
-        self.tokens: dict[tuple[tuple[str, str, str, bool], int], int] = {}
+        self.tokens: dict[tuple[tuple[str, int, int, bool], int], int] = {}
         """By (request, step, token, is prefill), and how often those labels were used before."""
         self.repeats = Counter[tuple[object, int, str]]()
         self.entries = array("q")
@@ -74,12 +75,8 @@ class _Table:
         if not cells["layer"].isdigit() and Columns.from_header(columns.delimiter.join(row)):
             return  # The header again, where two files were joined.
         layer = _whole(cells["layer"], "layer")
-        labels = (
-            cells.get("request", ""),
-            cells.get("step", ""),
-            cells.get("token", ""),
-            self._is_prefill(cells),
-        )
+        step, number = (_whole(cells.get(role, "0"), role) for role in ("step", "token"))
+        labels = (cells.get("request", ""), step, number, self._is_prefill(cells))
 
         last_labels, last_layer, token = self.last
         # Without a rank, only being neighbours shows that two rows belong to one routing.
@@ -139,7 +136,7 @@ class _Table:
         step = prompts_as_steps(request, prefill)
         if "step" in self.columns.named:
             # A step's tokens ran together. Where it only numbers tokens, a prompt is still one.
-            starts = np.diff(np.unique(steps, return_inverse=True)[1], prepend=-1) != 0
+            starts = np.array([True, *map(operator.ne, steps, steps[1:])])
             if not starts.all():
                 step = np.cumsum(starts) - 1
         known = "request" in self.columns.named

@@ -59,14 +59,14 @@ fn ratio(part: u64, whole: u64) -> f64 {
     if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
 }
 
-/// A replay in progress: a call to [`Pool::place`] for each step and layer.
+/// A replay in progress: the decision of [`Pool::place`] for each step and layer.
 pub struct Replay<'a> {
     trace: Trace<'a>,
     pool: Pool,
     /// The first token not replayed yet.
     next: usize,
     result: ReplayResult,
-    /// Room for the ids and the slots of the largest step so far.
+    /// Room for one layer's ids of the largest step so far, and for the pool's copy of them.
     buffers: [Vec<i32>; 2],
 }
 
@@ -114,19 +114,23 @@ impl<'a> Replay<'a> {
         if self.buffers[0].len() < len {
             self.buffers = [filled(0, len)?, filled(0, len)?];
         }
-        let [ids, slots] = self.buffers.each_mut().map(|buffer| &mut buffer[..len]);
+        let [ids, scratch] = self.buffers.each_mut().map(|buffer| &mut buffer[..len]);
         let prefill = &trace.prefill[step.clone()];
+        let phase =
+            if prefill.contains(&true) { Prefill::Each(prefill) } else { Prefill::All(false) };
+        let requests = Some(&trace.request[step.clone()]);
         let (mut hits, mut loads, mut unplaced) = (0, 0, 0);
         for layer in 0..trace.layers {
-            for (token, row) in step.clone().zip(ids.chunks_mut(trace.top_k.max(1))) {
-                row.copy_from_slice(trace.row(token, layer));
-            }
-            let call = Call {
-                routing: Routing::new(&*ids, &shape),
-                prefill: Prefill::Each(prefill),
-                requests: Some(&trace.request[step.clone()]),
+            let ids = if step.len() == 1 {
+                trace.row(step.start, layer)
+            } else {
+                for (token, row) in step.clone().zip(ids.chunks_mut(trace.top_k.max(1))) {
+                    row.copy_from_slice(trace.row(token, layer));
+                }
+                &*ids
             };
-            let placement = self.pool.place(layer, &call, None, slots)?;
+            let call = Call { routing: Routing::new(ids, &shape), prefill: phase, requests };
+            let placement = self.pool.decide(layer, &call, None, scratch)?;
             hits += placement.hits as u64;
             loads += placement.loads.len() as u64;
             unplaced += placement.unplaced.len() as u64;

@@ -27,7 +27,22 @@ impl Pool {
         mode: Option<MoEExecMode>,
         slots: &mut [i32],
     ) -> Result<&Placement, PlacementError> {
-        let read = self.read(layer, call, slots)?;
+        self.decide(layer, call, mode, slots)?;
+        scan::look_up(self.isa, self.table.layer_slots(layer), slots);
+        Ok(&self.placement)
+    }
+
+    /// All of [`Self::place`] but the look-up of slots, which a replay does not need. `ids` is room
+    /// for a copy of the routing.
+    #[inline(always)]
+    pub(crate) fn decide(
+        &mut self,
+        layer: usize,
+        call: &Call<'_>,
+        mode: Option<MoEExecMode>,
+        ids: &mut [i32],
+    ) -> Result<&Placement, PlacementError> {
+        let read = self.read(layer, call, ids)?;
         let prefill = call.prefill.is_all();
         self.begin_call();
         self.wanted.clear();
@@ -51,7 +66,6 @@ impl Pool {
             },
         );
         self.restore_spared();
-        scan::look_up(self.isa, self.table.layer_slots(layer), slots);
         Ok(&self.placement)
     }
 
