@@ -15,6 +15,7 @@ from safetensors.numpy import save_file
 
 from models import BF16, write_gguf, write_sparse
 from moeplace import Checkpoint, reference
+from peak import measure
 
 TITLE = "Checkpoints"
 LAYERS, EXPERTS, SHARDS = 8, 64, 8
@@ -216,18 +217,9 @@ def test_opening_a_model_the_size_of_deepseek_v3(tmp_path, report):
         weight_map |= dict.fromkeys(own, file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (tmp_path / "config.json").write_text('{"num_experts_per_tok": 8, "num_hidden_layers": 61}')
-    program = """
-import sys, time, moeplace
-def peak():
-    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
-before, start = peak(), time.perf_counter()
-layers = moeplace.Checkpoint(sys.argv[1]).profile.moe_layers
-print(time.perf_counter() - start, peak() - before, len(layers))
-"""
-    seconds, mib, layers = map(
-        float, subprocess.check_output([sys.executable, "-c", program, tmp_path]).split()
-    )
-    assert layers == 58
+    code = "print(len(moeplace.Checkpoint(sys.argv[1]).profile.moe_layers))"
+    seconds, _, mib, layers = measure("import moeplace", code, tmp_path)
+    assert int(layers) == 58
     report(
         "Opening 160 sparse shards",
         tensors=f"{len(entries):,}",

@@ -1,6 +1,5 @@
 """How fast traces replay, and how that grows."""
 
-import subprocess
 import sys
 import time
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 
 from moeplace import Trace, simulate
+from peak import measure
 from support import public_trace
 
 
@@ -51,17 +51,8 @@ def test_lru_against_libcachesim(tmp_path, report, options):
 def test_a_whole_sweep(tmp_path, report, times):
     ids = np.tile(public_trace("qwen3-30b-wiki").experts, (times, 1, 1))
     Trace(ids, 128).save(tmp_path / "t.npz")
-    program = """
-import sys, time
-from moeplace.cli import main
-def peak():
-    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
-before, start, busy = peak(), time.perf_counter(), time.process_time()
-assert main(["simulate", sys.argv[1], "--json"]) == 0
-print(time.perf_counter() - start, time.process_time() - busy, peak() - before)
-"""
-    output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.npz"], text=True)
-    seconds, busy, mib = map(float, output.splitlines()[-1].split())
+    code = 'assert main(["simulate", sys.argv[1], "--json"]) == 0'
+    seconds, busy, mib, output = measure("from moeplace.cli import main", code, tmp_path / "t.npz")
     assert output.count('"policy"') == 40
     report(
         "`moeplace simulate` with no flags",

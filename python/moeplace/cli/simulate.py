@@ -153,9 +153,10 @@ def _interval(text: str) -> int:
 
 
 def _positive(flag: str, text: str | None) -> int | None:
-    if text is not None and parse_size(text) == 0:
+    size = None if text is None else parse_size(text)
+    if size == 0:
         raise ValueError(f"{flag} must be above zero, got {text!r}")
-    return None if text is None else parse_size(text)
+    return size
 
 
 def _slots(text: str, trace: Trace, expert_bytes: int | None) -> int:

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from moeplace import _native
-from moeplace.traces import formats
-from moeplace.traces.formats import StrPath
-from moeplace.traces.formats.arrays import write_npz
-from moeplace.traces.formats.recording import Shape
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
+
+    from moeplace.traces.formats import StrPath
 
 
 class Trace:
@@ -97,6 +95,10 @@ class Trace:
         zeros are dropped, with a warning. A file that is not a whole trace is a `ValueError` that
         names it. Nothing is unpickled.
         """
+        # Imported here, so that a server that reads no trace is spared zipfile, gzip or csv.
+        from moeplace.traces import formats
+        from moeplace.traces.formats.recording import Shape
+
         shape = Shape(num_layers, top_k)
         if model is not None:
             if not isinstance(model, _native.ModelProfile):
@@ -128,6 +130,8 @@ class Trace:
 
     def save(self, path: StrPath) -> None:
         """Writes the native `.npz` to exactly `path`, atomically."""
+        from moeplace.traces.formats.arrays import write_npz
+
         write_npz(path, {name: getattr(self, name) for name in self.__slots__})
 
     def decode_only(self) -> Trace:

@@ -1,18 +1,18 @@
 //! Making the int32 arrays that calls return. Each owns its data.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
+use std::ptr::null;
 use std::slice;
 
 use numpy::npyffi::{
     NPY_ARRAY_ALIGNED, NPY_ARRAY_C_CONTIGUOUS, NPY_ARRAY_F_CONTIGUOUS, NPY_ARRAY_OWNDATA,
-    NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object,
+    NPY_ARRAY_WRITEABLE,
 };
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use super::header;
+use super::{header, new_array};
 
 type Array<'py> = Bound<'py, PyUntypedArray>;
 
@@ -22,22 +22,8 @@ pub fn new_with<'py, R>(
     shape: &[usize],
     fill: impl FnOnce(&mut [i32]) -> PyResult<R>,
 ) -> PyResult<(Array<'py>, R)> {
-    // SAFETY: numpy takes over the reference to the dtype, only reads `shape` (`npy_intp` has the
-    // layout of `usize`), and returns a new ndarray, or null with an exception set.
-    let array: Array<'py> = unsafe {
-        let array = PY_ARRAY_API.PyArray_NewFromDescr(
-            py,
-            get_type_object(py, NpyTypes::PyArray_Type),
-            int32(py).clone().into_dtype_ptr(),
-            shape.len() as c_int,
-            shape.as_ptr().cast_mut().cast(),
-            null_mut(),
-            null_mut(),
-            0,
-            null_mut(),
-        );
-        Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked()
-    };
+    // SAFETY: no data is lent.
+    let array = unsafe { new_array(int32(py).clone(), shape, null()) }?;
     // SAFETY: numpy has just allocated this many aligned i32, at an address that is not null even
     // for none. They are initialised before the slice exists, and nothing else knows the array.
     let items = unsafe {

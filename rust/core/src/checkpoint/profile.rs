@@ -1,7 +1,7 @@
 //! The sizes that matter for placing a model's experts.
 
 /// A model's MoE layers, and how many bytes they take.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct ModelProfile {
     /// The model's own number for each layer that has routed experts, without MTP layers.
     pub moe_layers: Vec<usize>,

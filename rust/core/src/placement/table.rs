@@ -12,7 +12,7 @@ pub(crate) type Key = u32;
 pub(crate) const ABSENT: i32 = -1;
 
 #[derive(Clone, Copy, Debug, Default)]
-#[repr(align(32))]
+#[repr(align(32))] // So that none straddles two cache lines.
 pub(super) struct Slot {
     pub holder: Option<Key>,
     /// The holder was prefetched, and has not been routed since.

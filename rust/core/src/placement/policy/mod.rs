@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use super::snapshot::Learned;
 use super::table::{ABSENT, Key, Table};
-use super::{Isa, PlacementError, PolicyKind, Prefill};
+use super::{PlacementError, PolicyKind, Prefill};
 
 /// One layer's part of a call, as a policy sees it.
 pub(crate) struct Seen<'a> {
@@ -129,13 +129,9 @@ pub(crate) trait Policy: Send {
 }
 
 /// A policy with no candidates yet.
-pub(super) fn build(
-    kind: PolicyKind,
-    table: &Table,
-    isa: Isa,
-) -> Result<Box<dyn Policy>, PlacementError> {
+pub(super) fn build(kind: PolicyKind, table: &Table) -> Result<Box<dyn Policy>, PlacementError> {
     Ok(match kind {
-        PolicyKind::Predictive => Box::new(predictive::Predictive::new(table, isa)?),
+        PolicyKind::Predictive => Box::new(predictive::Predictive::new(table)?),
         PolicyKind::Lru => Box::new(lru::Lru::new(table)?),
         PolicyKind::Lfu => Box::new(lfu::Lfu::new(table)?),
         PolicyKind::Tide => Box::new(tide::Tide::new(table)?),

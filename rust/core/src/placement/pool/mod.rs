@@ -51,9 +51,9 @@ pub struct Pool {
 impl Pool {
     /// A pool that holds the initial and pinned experts of `settings`.
     pub fn new(settings: PoolSettings) -> Result<Self, PlacementError> {
-        let (table, isa) = (Table::new(&settings)?, Isa::detect());
-        let policy = policy::build(settings.policy, &table, isa)?;
-        Self::assemble(settings, isa, table, policy, &[])
+        let table = Table::new(&settings)?;
+        let policy = policy::build(settings.policy, &table)?;
+        Self::assemble(settings, table, policy, &[])
     }
 
     /// Like [`Self::new`], with a policy that `build` makes in place of the one in `settings`.
@@ -63,13 +63,12 @@ impl Pool {
     ) -> Result<Self, PlacementError> {
         let table = Table::new(&settings)?;
         let policy = Box::new(build(&table)?);
-        Self::assemble(settings, Isa::detect(), table, policy, &[])
+        Self::assemble(settings, table, policy, &[])
     }
 
     /// A pool around a `policy` that has no candidates yet, and has seen `routed`, oldest first.
     fn assemble(
         settings: PoolSettings,
-        isa: Isa,
         table: Table,
         mut policy: Box<dyn Policy>,
         routed: &[Key],
@@ -103,7 +102,7 @@ impl Pool {
             layer_ids: Vec::new(),
             layer_loads: filled(0, table.layers)?,
             settings,
-            isa,
+            isa: Isa::detect(),
             table,
             policy,
         })

@@ -3,7 +3,7 @@
 use super::Pool;
 use crate::placement::snapshot::{MOST_COUNT, SlotInUse, require};
 use crate::placement::table::{Key, Table};
-use crate::placement::{Isa, Mask, PlacementError, PoolSettings, Snapshot, filled, policy};
+use crate::placement::{Mask, PlacementError, PoolSettings, Snapshot, filled, policy};
 
 impl Pool {
     /// The pool's settings, residents, counters and what its policy has seen.
@@ -56,7 +56,7 @@ impl Pool {
             restore_slot(&mut table, state)?;
         }
 
-        let (layers, isa) = (table.layers, Isa::detect());
+        let layers = table.layers;
         let counts = snapshot
             .stats
             .iter()
@@ -67,10 +67,10 @@ impl Pool {
         require(in_range && snapshot.stats.len() == layers, "stats")?;
         require(snapshot.decode_calls.len() == layers, "decode_calls")?;
         snapshot.learned.check(&table)?;
-        let mut policy = policy::build(settings.policy, &table, isa)?;
+        let mut policy = policy::build(settings.policy, &table)?;
         policy.import(&table, &snapshot.learned)?;
 
-        let pool = Self::assemble(settings, isa, table, policy, &snapshot.learned.recency)?;
+        let pool = Self::assemble(settings, table, policy, &snapshot.learned.recency)?;
         Ok(Self { decode_calls: snapshot.decode_calls, stats: snapshot.stats, ..pool })
     }
 }

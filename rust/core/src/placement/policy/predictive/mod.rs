@@ -53,10 +53,10 @@ pub(super) struct Predictive {
 }
 
 impl Predictive {
-    pub fn new(table: &Table, isa: Isa) -> Result<Self, PlacementError> {
+    pub fn new(table: &Table) -> Result<Self, PlacementError> {
         let (layers, experts) = (table.layers, table.experts);
         Ok(Self {
-            isa,
+            isa: Isa::detect(),
             recall: Recall::new(layers, experts)?,
             forecast: Forecast::new(layers, experts)?,
             queue: Queue::new(layers, experts)?,
