@@ -254,3 +254,25 @@ def test_inspect(tmp_path):
     assert report["expert_share"] == 8 * 396 / report["total_bytes"]
     table = subprocess.check_output(command, text=True)
     assert all(text in table for text in ("2 (1-2)", "4 a layer, top-2", "396 bytes", "F8_E4M3"))
+
+
+def test_parts_can_be_put_in_another_order(tmp_path):
+    tensors = write_family(tmp_path)
+    checkpoint = Checkpoint(tmp_path, part_order=["w3.weight", "w1.weight"])
+    out = np.zeros((1, checkpoint.profile.slot_bytes), np.uint8)
+    checkpoint.read_into([[1, 2, 0]], out)
+    parts = [tensors[f"model.layers.1.block_sparse_moe.experts.2.w{n}.weight"] for n in (3, 1, 2)]
+    assert out.tobytes() == b"".join(part.tobytes() for part in parts)
+    with pytest.raises(ValueError, match='part_order names "w4"'):
+        Checkpoint(tmp_path, part_order=["w4"])
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_tensor_is_read_into_a_buffer_of_its_size(tmp_path, direct):
+    wanted, checkpoint = write_family(tmp_path, shards=2)["embed.weight"], Checkpoint(tmp_path)
+    out = np.zeros(wanted.nbytes, np.uint8)
+    checkpoint.read_tensor("embed.weight", out, direct=direct)
+    assert out.tobytes() == wanted.tobytes()
+    for bad, message in [(out[1:], "shape"), (out.repeat(2)[::2], "contiguous")]:
+        with pytest.raises(ValueError, match=message):
+            checkpoint.read_tensor("embed.weight", bad)

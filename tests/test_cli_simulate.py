@@ -5,27 +5,17 @@ import pytest
 
 from models import write_family
 from moeplace import Trace, simulate
-from moeplace.cli import main
-from moeplace.cli.sizes import parse_size
+from moeplace.sizes import parse_size
 from moeplace.traces.sweep import POLICIES
 
 TRACE = Trace(np.random.default_rng(0).random((200, 4, 16)).argsort()[..., :2], 16)
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run(command):
     TRACE.save("$t$.npz")
     np.save("ids.npy", np.pad(TRACE.experts % 4, [(0, 0), (1, 0), (0, 0)]))
-
-    def command(line):
-        try:
-            status = main(["simulate", *line.split()])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return command
+    return lambda line: command(f"simulate {line}")
 
 
 def test_the_default_sweep_is_ranked_and_equals_simulate(run):

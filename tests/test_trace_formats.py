@@ -185,7 +185,7 @@ def torch_file():
         ("[" * 100_000, "not valid"),
         ('{"choices": [{"text": "hi"}]}', "no response has routed_experts"),
         ('{"routed_experts": "a$b"}', "response 1: .*not valid base64"),
-        (json.dumps(sglang(IDS)), "give the model, or num_layers and top_k"),
+        (json.dumps(sglang(IDS)), "give num_layers and top_k or model"),
         (json.dumps(vllm(IDS * 0)), "every id is zero"),
         (json.dumps([vllm(IDS), vllm(WITH_DENSE)]), "differ in layers"),
         (

@@ -1,5 +1,6 @@
 """Decides which experts of a Mixture-of-Experts model sit in fast memory."""
 
+from moeplace import _native, hub
 from moeplace._native import (
     INSTRUCTION_SET,
     AutomaticPlannerPolicy,
@@ -13,6 +14,7 @@ from moeplace._native import (
     MoEExecMode,
     PendingRead,
     Placement,
+    PlanError,
     PoolStats,
     RuntimeType,
     ShardCache,
@@ -24,7 +26,10 @@ from moeplace._native import (
     place_waves,
     prefetch_experts,
 )
+from moeplace.planning import Hardware, Plan, RunRecord, plan
 from moeplace.traces import Trace, simulate
+
+_native.set_remote_loader(hub.load_profile)
 
 __all__ = [
     "INSTRUCTION_SET",
@@ -35,11 +40,15 @@ __all__ = [
     "Counters",
     "ExpertPart",
     "ExpertPool",
+    "Hardware",
     "MoEExecMode",
     "ModelProfile",
     "PendingRead",
     "Placement",
+    "Plan",
+    "PlanError",
     "PoolStats",
+    "RunRecord",
     "RuntimeType",
     "ShardCache",
     "SimulationResult",
@@ -49,6 +58,7 @@ __all__ = [
     "place_experts",
     "place_step",
     "place_waves",
+    "plan",
     "prefetch_experts",
     "simulate",
 ]

@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo, inspect, simulate
+from moeplace.cli import demo, inspect, plan, simulate
 
-COMMANDS = {"demo": demo, "simulate": simulate, "inspect": inspect}
+COMMANDS = {"demo": demo, "simulate": simulate, "inspect": inspect, "plan": plan}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,18 +32,25 @@ def _build_parser() -> _Parser:
     return parser
 
 
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"moeplace: {message}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. A user's mistake is one line on stderr, and exit status 2."""
     parser = _build_parser()
     arguments = parser.parse_args(argv)
     try:
-        COMMANDS[arguments.command].run(arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _show_warning
+            COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         parser.error(str(error))
     except KeyboardInterrupt:
         return 130

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moeplace import Checkpoint
-from moeplace.cli.sizes import format_size
+from moeplace.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

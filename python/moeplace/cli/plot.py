@@ -1,17 +1,11 @@
 """The picture of a sweep."""
 
-from importlib.util import find_spec
 from typing import Any
 
 YARDSTICKS: dict[str, dict[str, Any]] = {
     "class-lru": {"linestyle": "--"},
     "optimal": {"linestyle": ":", "color": "black"},
 }
-
-
-def check_available() -> None:
-    if find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: install moeplace with its extra, [plot]")
 
 
 def draw(rows: list[dict[str, Any]], title: str, path: str) -> None:

@@ -3,18 +3,18 @@
 import argparse
 import json
 import re
-import sys
-import warnings
 from fractions import Fraction
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
-from moeplace import ModelProfile, Trace
+from moeplace import ModelProfile, Trace, extras
 from moeplace.cli import plot
-from moeplace.cli.sizes import parse_size
+from moeplace.cli.inputs import load_trace
 from moeplace.cli.sweep_table import print_sweep
+from moeplace.sizes import parse_size
+from moeplace.traces.errors import ShapeError
 from moeplace.traces.sweep import POLICIES, sweep
 
 DEFAULT_SLOTS = ["6.25%", "12.5%", "25%", "50%", "75%"]
@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bandwidth", metavar="RATE", help="of copies, such as 25GB/s")
     parser.add_argument("--plot", metavar="FILE", help="draw misses against memory")
     missing = parser.add_argument_group("what the file does not say")
-    missing.add_argument("--model", help="a local checkpoint, for its shape and expert size")
+    missing.add_argument("--model", help="an id, path or config, for its shape and expert size")
     missing.add_argument("--num-experts", type=int, metavar="N", help="in each layer")
     missing.add_argument("--num-layers", type=int, metavar="N", help="dense ones included")
     missing.add_argument("--top-k", type=int, metavar="K")
@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     arguments.trace = arguments.trace or _take_trace_from_lists(arguments)
     if arguments.plot:
-        plot.check_available()
+        extras.require("plot", "--plot")
     policies = [_policy(name) for name in _items(arguments.policy or POLICIES)]
     intervals = [_interval(text) for text in _items(arguments.refresh_interval or ["1"])]
     model = ModelProfile.load(arguments.model) if arguments.model else None
@@ -110,30 +110,11 @@ def _take_trace_from_lists(arguments: argparse.Namespace) -> str:
 
 def _load(arguments: argparse.Namespace, model: ModelProfile | None) -> Trace:
     given = {name: getattr(arguments, name) for name in ("num_experts", "num_layers", "top_k")}
-    with warnings.catch_warnings(record=True) as notices:
-        warnings.simplefilter("always")
-        try:
-            trace = Trace.load(arguments.trace, model=model, **given)
-        except ValueError as error:
-            raise ValueError(_with_flags(str(error), arguments.trace)) from error
-    if trace.prefill.all():
-        raise ValueError(f"{arguments.trace}: it has no decode tokens, and only those are counted")
-    if trace.num_experts > 1 and trace.experts.max() <= 0:
-        raise ValueError(f"{arguments.trace}: every id is zero or padding: nothing was captured")
-    for notice in notices:
-        print(f"moeplace: {notice.message}", file=sys.stderr)
+    try:
+        trace = load_trace(arguments.trace, model=model, **given)
+    except ShapeError as error:
+        raise ValueError(error.spelled(lambda name: "--" + name.replace("_", "-"))) from error
     return trace.decode_only() if arguments.decode_only else trace
-
-
-def _with_flags(message: str, path: str) -> str:
-    """In advice, the keywords of `Trace.load` become this command's flags."""
-    cause = message.removeprefix(path)
-    if found := re.search(r"(give|check) .*", cause):
-        flags = re.sub(
-            r"(?:the )?(model|num_\w+|top_k)", lambda m: "--" + m[1].replace("_", "-"), found[0]
-        )
-        cause = cause[: found.start()] + flags
-    return path + cause if message.startswith(path) else message
 
 
 def _items(given: list[str] | tuple[str, ...]) -> list[str]:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moeplace import Trace
-from moeplace.cli.sizes import format_size
+from moeplace.sizes import format_size
 
 COLUMNS = {
     "misses_per_token": ("misses\n/token", ".1f"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from moeplace import _native
+from moeplace.traces.errors import ShapeError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -110,9 +111,7 @@ class Trace:
             recorded_layers = file.experts.shape[1:2]
             file.drop_zeros()
             if (count := num_experts if file.num_experts is None else file.num_experts) is None:
-                raise ValueError(
-                    "it does not say how many experts a layer has: give num_experts or the model"
-                )
+                raise ShapeError("it does not say how many experts a layer has", "num_experts")
             trace = cls(
                 file.experts, count, step=file.step, request=file.request, prefill=file.prefill
             )
@@ -122,6 +121,8 @@ class Trace:
             for name, value in given.items():
                 if value not in (None, getattr(trace, name)):
                     raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}")
+        except ShapeError as error:
+            raise ShapeError(f"{os.fspath(path)}: {error.cause}", *error.keywords) from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
         for notice in file.notices:

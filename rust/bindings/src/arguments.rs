@@ -7,7 +7,7 @@ use moeplace_core::placement::Mask;
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt, PyList, PyRange, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple};
 
 use crate::arrays;
 
@@ -187,4 +187,17 @@ fn wrong_items(name: &str, kind: &str, value: &Bound<'_, PyAny>, array: &Array<'
         return wrong_type(name, &format!("made of {kind}"), value);
     }
     PyTypeError::new_err(format!("{name} must be made of {kind}, got dtype {}", array.dtype()))
+}
+
+/// JSON from a str, or from bytes in any encoding that Python's `json` detects, without its BOM.
+pub fn json_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    let text: String = if value.is_instance_of::<PyBytes>() {
+        let encoding = value.py().import("json")?.call_method1("detect_encoding", (value,))?;
+        value.call_method1("decode", (encoding,))?.extract()?
+    } else if value.is_instance_of::<PyString>() {
+        value.extract()?
+    } else {
+        return Err(wrong_type("text", "a str or bytes of JSON", value));
+    };
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -4,9 +4,9 @@ use moeplace_core::config::{self, MoEExecMode, PolicyField, RuntimeType, WireEnu
 use pyo3::exceptions::{PyTypeError, PyUserWarning};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{IntoPyDict, PyBytes, PyCFunction, PyDict, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PyCFunction, PyDict, PyString, PyTuple};
 
-use crate::arguments::{choice, integer, shown, value_error, wrong_type};
+use crate::arguments::{choice, integer, json_text, shown, value_error, wrong_type};
 
 /// The members of `MoEExecMode`, in order. Calling the class would cost more than a placement.
 static MODES: PyOnceLock<[Py<PyAny>; 2]> = PyOnceLock::new();
@@ -97,19 +97,6 @@ fn positional<'a, 'py>(
         }
         _ => Ok(args),
     }
-}
-
-/// JSON from a str, or from bytes in any encoding that Python's `json` detects, without its BOM.
-fn json_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
-    let text: String = if value.is_instance_of::<PyBytes>() {
-        let encoding = value.py().import("json")?.call_method1("detect_encoding", (value,))?;
-        value.call_method1("decode", (encoding,))?.extract()?
-    } else if value.is_instance_of::<PyString>() {
-        value.extract()?
-    } else {
-        return Err(wrong_type("text", "a str or bytes of JSON", value));
-    };
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 /// How the planner turns free memory into budgets, and budgets into a plan. Immutable.

@@ -5,6 +5,7 @@ mod arrays;
 mod checkpoint;
 mod config;
 mod placement;
+mod planner;
 mod replay;
 mod storage;
 
@@ -19,6 +20,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     checkpoint::register(module)?;
     config::register(module)?;
     placement::register(module)?;
+    planner::register(module)?;
     replay::register(module)?;
     storage::register(module)
 }

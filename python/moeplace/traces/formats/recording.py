@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from moeplace.traces.errors import ShapeError
+
 MAX_IDS = 1 << 29
 """The most ids in a trace file. One that claims more is refused before they are allocated."""
 MAX_BYTES = 1 << 32
@@ -36,7 +38,7 @@ class Shape(NamedTuple):
             return ids
         top_k = self.top_k or (ids.shape[1] if ids.ndim == 2 else None)
         if not self.num_layers or not top_k:
-            raise ValueError("it does not say its shape: give the model, or num_layers and top_k")
+            raise ShapeError("it does not say its shape", *self._fields)
         if ids.size % (self.num_layers * top_k):
             raise ValueError(
                 f"its {ids.size} ids are not whole tokens of {self.num_layers} layers x "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moeplace.traces.errors import ShapeError
 from moeplace.traces.formats.arrays import NPY_MAGIC, read_npy
 from moeplace.traces.formats.recording import Recording, Shape, check_ids, prompts_as_steps
 
@@ -84,10 +85,8 @@ def _requests(
             first = _decode(apart, shape)
             yield np.concatenate([first, ids]), len(first)
         elif prompt and generated and len(ids) > prompt + generated:
-            raise ValueError(
-                f"it has {len(ids)} rows for {prompt + generated} tokens: "
-                "check num_layers and top_k"
-            )
+            cause = f"it has {len(ids)} rows for {prompt + generated} tokens, so its shape is wrong"
+            raise ShapeError(cause, *shape._fields)
         elif generated and len(captures) == 1:
             # The last token is never fed back, and the request may have skipped prompt rows.
             yield ids, max(len(ids) - (generated - 1), 0)

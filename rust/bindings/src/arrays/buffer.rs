@@ -42,6 +42,21 @@ impl SlotBuffer {
         }
     }
 
+    /// An array `[bytes]`, as one slot.
+    pub fn flat(array: Bound<'_, PyUntypedArray>, bytes: usize) -> PyResult<Self> {
+        if array.shape() != [bytes] {
+            let message = format!("out must have shape [{bytes}], got {:?}", array.shape());
+            return Err(PyValueError::new_err(message));
+        }
+        Self::new(array.into_any().get_item(None::<()>)?.cast_into()?, bytes)
+    }
+
+    /// All slots.
+    pub fn whole(&mut self) -> &mut [u8] {
+        // SAFETY: that is the whole array, which the caller must leave alone during the read.
+        unsafe { slice::from_raw_parts_mut(self.data.as_ptr(), self.slots * self.slot_bytes) }
+    }
+
     /// The slot of each of `loads`, which were checked against this buffer.
     pub fn slots_of(&mut self, loads: &Loads) -> Vec<&mut [u8]> {
         let slot = |slot: usize| {

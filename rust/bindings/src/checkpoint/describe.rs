@@ -1,4 +1,4 @@
-//! What a checkpoint says of itself: its profile, its experts' parts, and its cache's counts.
+//! What a checkpoint says of itself: its experts' parts, and its cache's counts.
 
 use std::sync::Arc;
 
@@ -8,83 +8,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::views::dtype;
-use crate::arguments::value_error;
-
-/// A model's MoE layers, and how many bytes they take.
-#[pyclass(module = "moeplace", frozen, eq, hash)]
-#[derive(PartialEq, Eq, Hash)]
-pub struct ModelProfile(pub core::ModelProfile);
-
-#[pymethods]
-impl ModelProfile {
-    /// The model's own number for each layer that has routed experts, without MTP layers.
-    #[getter]
-    fn moe_layers(&self) -> &[usize] {
-        &self.0.moe_layers
-    }
-
-    /// Routed experts in each of those layers.
-    #[getter]
-    fn num_experts(&self) -> usize {
-        self.0.num_experts
-    }
-
-    /// Experts routed for each token.
-    #[getter]
-    fn top_k(&self) -> usize {
-        self.0.top_k
-    }
-
-    /// All layers, dense ones too, but without MTP layers.
-    #[getter]
-    fn num_layers(&self) -> usize {
-        self.0.num_layers
-    }
-
-    /// How many multi-token prediction layers there are.
-    #[getter]
-    fn mtp_layers(&self) -> usize {
-        self.0.mtp_layers
-    }
-
-    /// The size of all tensors.
-    #[getter]
-    fn total_bytes(&self) -> u64 {
-        self.0.total_bytes
-    }
-
-    /// For each MoE layer, the size of one expert, with its scales and biases.
-    #[getter]
-    fn expert_bytes(&self) -> &[u64] {
-        &self.0.expert_bytes
-    }
-
-    /// Room for any one expert, with its parts aligned.
-    #[getter]
-    fn slot_bytes(&self) -> u64 {
-        self.0.slot_bytes
-    }
-
-    /// Reads the profile of a local checkpoint from its headers.
-    #[staticmethod]
-    fn load<'py>(source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        source.py().get_type::<super::Checkpoint>().call1((source,))?.getattr("profile")
-    }
-
-    /// Every attribute by name.
-    fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        py.import("json")?
-            .call_method1("loads", (serde_json::to_string(&self.0).map_err(value_error)?,))
-    }
-
-    fn __repr__(&self) -> String {
-        let core::ModelProfile { moe_layers, top_k, num_experts, total_bytes, .. } = &self.0;
-        format!(
-            "<ModelProfile: {} MoE layers, top-{top_k} of {num_experts}, {total_bytes} bytes>",
-            moe_layers.len()
-        )
-    }
-}
 
 /// One weight, scale or bias of an expert: `slot[offset : offset + nbytes].view(dtype).reshape(shape)`.
 #[pyclass(module = "moeplace", frozen, get_all)]

@@ -2,16 +2,18 @@
 
 mod describe;
 mod pending;
+mod profile;
 mod views;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use describe::{CacheStats, ExpertPart, ModelProfile, ShardCache};
+use describe::{CacheStats, ExpertPart, ShardCache};
 use moeplace_core::checkpoint::{self as core, ExpertId, Loads, RequestError};
 use numpy::PyUntypedArray;
 use pending::PendingRead;
+pub use profile::ModelProfile;
 use pyo3::exceptions::{PyIndexError, PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -33,7 +35,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Checkpoint>()?;
     module.add_class::<CacheStats>()?;
     module.add_class::<ExpertPart>()?;
-    module.add_class::<ModelProfile>()?;
+    profile::register(module)?;
     module.add_class::<PendingRead>()?;
     module.add_class::<ShardCache>()
 }
@@ -56,19 +58,35 @@ fn index(name: &str, value: &Bound<'_, PyAny>) -> PyResult<i128> {
     integer::<i64>(name, value)?.map(i128::from).ok_or_else(too_large)
 }
 
+/// `out` as an array. A copy would take the bytes that were meant for the caller.
+fn shared_array<'py>(out: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+    let array = as_array("out", out, None)?;
+    if !array.is(out) && array.getattr("base")?.is_none() {
+        return Err(wrong_type("out", "an array, or share its memory with one", out));
+    }
+    Ok(array)
+}
+
 /// A model's experts, straight from its safetensors or GGUF files.
 ///
 /// `path` is a folder, an index, or any one of the files. Opening reads only headers. `top_k` is for
 /// weights that have no `config.json` beside them. A layer is an index into `profile.moe_layers`.
+/// Within a slot, an expert's parts go in order of name, after any that `part_order` names.
 #[pyclass(module = "moeplace", frozen, weakref)]
 pub struct Checkpoint(Arc<core::Checkpoint>);
+
+impl Checkpoint {
+    fn find(&self, name: &str) -> PyResult<&core::Tensor> {
+        self.0.find(name).ok_or_else(|| PyKeyError::new_err(format!("there is no tensor {name:?}")))
+    }
+}
 
 #[pymethods]
 impl Checkpoint {
     #[new]
     #[pyo3(
-        signature = (path, *, max_cached_shards=None, top_k=None),
-        text_signature = "(path, *, max_cached_shards=4, top_k=None)"
+        signature = (path, *, max_cached_shards=None, top_k=None, part_order=Vec::new()),
+        text_signature = "(path, *, max_cached_shards=4, top_k=None, part_order=())"
     )]
     #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
     fn new(
@@ -76,6 +94,7 @@ impl Checkpoint {
         path: PathBuf,
         max_cached_shards: Option<&Bound<'_, PyAny>>,
         top_k: Option<&Bound<'_, PyAny>>,
+        part_order: Vec<String>,
     ) -> PyResult<Self> {
         let default = moeplace_core::config::AutomaticPlannerPolicy::default().max_cached_shards;
         let shards =
@@ -83,15 +102,15 @@ impl Checkpoint {
         let shards = NonZeroUsize::new(shards)
             .ok_or_else(|| value_error("max_cached_shards must be at least 1, got 0"))?;
         let top_k = top_k.map(|top_k| count("top_k", top_k)).transpose()?;
-        Ok(Self(Arc::new(
-            py.detach(|| core::Checkpoint::open(&path, shards, top_k)).map_err(bad_file)?,
-        )))
+        let opened =
+            py.detach(|| core::Checkpoint::open(&path, shards, top_k)).map_err(bad_file)?;
+        Ok(Self(Arc::new(opened.with_part_order(&part_order).map_err(bad_request)?)))
     }
 
     /// The model's layers, experts and sizes.
     #[getter]
     fn profile(&self) -> ModelProfile {
-        ModelProfile(self.0.profile().clone())
+        ModelProfile::local(self.0.profile().clone(), self.0.path())
     }
 
     /// The LRU cache of open shards.
@@ -113,10 +132,17 @@ impl Checkpoint {
 
     /// A read-only view of a tensor, without a copy.
     fn tensor<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyUntypedArray>> {
-        let view = self.0.tensor(name).map_err(bad_file)?;
-        Viewer::new(py).array(
-            &view.ok_or_else(|| PyKeyError::new_err(format!("there is no tensor {name:?}")))?,
-        )
+        Viewer::new(py).array(&self.0.view(self.find(name)?).map_err(bad_file)?)
+    }
+
+    /// Copies a tensor's bytes into `out`: writable uint8 `[nbytes]`. Unlike a copy from a view, this
+    /// leaves no page of the file in the process's resident memory. `direct` is as for `read_into`.
+    #[pyo3(signature = (name, out, *, direct=false))]
+    fn read_tensor(&self, name: &str, out: &Bound<'_, PyAny>, direct: bool) -> PyResult<()> {
+        let (py, tensor) = (out.py(), self.find(name)?);
+        let mut out = SlotBuffer::flat(shared_array(out)?, tensor.bytes as usize)?;
+        let bytes = out.whole();
+        py.detach(|| self.0.read_tensor(tensor, bytes, direct)).map_err(bad_file)
     }
 
     /// Read-only views of an expert's parts, by their tensors' names on disk.
@@ -168,11 +194,7 @@ impl Checkpoint {
         direct: bool,
     ) -> PyResult<Option<PendingRead>> {
         let (py, profile) = (out.py(), self.0.profile());
-        let array = as_array("out", out, None)?;
-        if !array.is(out) && array.getattr("base")?.is_none() {
-            return Err(wrong_type("out", "an array, or share its memory with one", out));
-        }
-        let mut out = SlotBuffer::new(array, profile.slot_bytes as usize)?;
+        let mut out = SlotBuffer::new(shared_array(out)?, profile.slot_bytes as usize)?;
         let loads = arrays::with_routing(&integers("loads", loads)?, |rows| {
             Loads::new(profile, &rows, out.slots).map_err(bad_request)
         })?;

@@ -18,6 +18,9 @@ const CHUNK: usize = 1 << 20;
 /// Direct reads need their offset, length and address to be multiples of the device's block.
 const BLOCK: usize = 4096;
 
+/// What a direct read holds beside its slots.
+pub const STAGING_BYTES: u64 = (THREADS * CHUNK) as u64;
+
 /// A range of a file, and where it goes.
 pub(super) struct Transfer<'a> {
     pub shard: &'a OpenShard,

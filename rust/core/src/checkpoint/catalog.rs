@@ -1,40 +1,55 @@
 //! All tensors of a checkpoint's files, by name.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
+use super::config::Hints;
 use super::error::{CheckpointError, Fault, InFile, fail};
-use super::hints::Hints;
+use super::format::Header;
 use super::locate::{Files, Index};
 use super::shard::Shard;
 use super::tensor::Tensor;
 
 pub(super) struct Catalog {
-    pub shards: Vec<Arc<Shard>>,
     /// Sorted by name; no two have the same.
     pub tensors: Vec<Tensor>,
     pub hints: Hints,
+    pub is_gguf: bool,
 }
 
 impl Catalog {
     /// Reads every header, and checks that they agree with each other and with the index.
-    pub fn read(files: &Files) -> Result<Self, CheckpointError> {
-        let (mut shards, mut tensors, mut hints) = (Vec::new(), Vec::new(), None);
-        for path in &files.shards {
-            let (shard, header) = Shard::index(path)?;
+    pub fn read(files: &Files) -> Result<(Self, Vec<Arc<Shard>>), CheckpointError> {
+        let index =
+            |path: &&Path| Shard::index(path).map(|(shard, header)| (Arc::new(shard), header));
+        let paths: Vec<_> = files.shards.iter().map(AsRef::as_ref).collect();
+        let (shards, headers) = paths.iter().map(index).collect::<Result<_, _>>()?;
+        let catalog = Self::merge(&paths, headers, || files.config_hints())?;
+        if let Some(index) = &files.index {
+            check_index(files, index, &catalog.tensors).in_file(&index.path)?;
+        }
+        Ok((catalog, shards))
+    }
+
+    /// Joins the `headers` of the files at `paths`. GGUF files bring hints of their own.
+    pub fn merge(
+        paths: &[&Path],
+        headers: Vec<Header>,
+        config_hints: impl FnOnce() -> Result<Hints, CheckpointError>,
+    ) -> Result<Self, CheckpointError> {
+        let (mut tensors, mut hints) = (Vec::new(), None);
+        for (shard, header) in headers.into_iter().enumerate() {
             if let Some(count) =
-                header.split_count.filter(|&count| count.max(1) != files.shards.len() as u64)
+                header.split_count.filter(|&count| count.max(1) != paths.len() as u64)
             {
                 let cause = format!(
                     "it is one of {count} shards, whose names must end like -00001-of-{count:05}.gguf"
                 );
-                return Err(CheckpointError::new(path, cause));
+                return Err(CheckpointError::new(paths[shard], cause));
             }
-            tensors.extend(
-                header.tensors.into_iter().map(|tensor| Tensor { shard: shards.len(), ..tensor }),
-            );
+            tensors.extend(header.tensors.into_iter().map(|tensor| Tensor { shard, ..tensor }));
             hints = hints.or(header.hints);
-            shards.push(Arc::new(shard));
         }
         tensors.sort_unstable_by(|a, b| (&a.name, a.shard).cmp(&(&b.name, b.shard)));
         if let Some([first, second]) = tensors.windows(2).find(|pair| pair[0].name == pair[1].name)
@@ -42,14 +57,11 @@ impl Catalog {
             let cause = format!(
                 "tensor {:?} is there twice: it is also in {}",
                 first.name,
-                shards[first.shard].path.display()
+                paths[first.shard].display()
             );
-            return Err(CheckpointError::new(&shards[second.shard].path, cause));
+            return Err(CheckpointError::new(paths[second.shard], cause));
         }
-        if let Some(index) = &files.index {
-            check_index(files, index, &tensors).in_file(&index.path)?;
-        }
-        Ok(Self { shards, tensors, hints: hints.map_or_else(|| files.config_hints(), Ok)? })
+        Ok(Self { tensors, is_gguf: hints.is_some(), hints: hints.map_or_else(config_hints, Ok)? })
     }
 }
 

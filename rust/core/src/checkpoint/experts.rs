@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::config::Hints;
 use super::error::{Fault, fail};
-use super::hints::Hints;
 use super::naming::{self, Numbered};
 use super::tensor::{Encoding, Tensor};
 use crate::placement::MAX_EXPERTS;
 
 /// Parts start at multiples of this within a slot: enough for any dtype and vector instruction.
-const PART_ALIGNMENT: u64 = 64;
+pub(super) const PART_ALIGNMENT: u64 = 64;
 
 /// One weight, scale or bias of each expert in a layer.
 #[derive(Debug)]
@@ -38,6 +38,10 @@ enum Source {
 }
 
 impl Part {
+    pub(super) fn is_stacked(&self) -> bool {
+        matches!(self.source, Source::Stacked(_))
+    }
+
     /// The index of the tensor that holds an `expert`'s part, and where in that tensor it starts.
     pub(super) fn locate(&self, expert: usize) -> (usize, u64) {
         match &self.source {
@@ -51,9 +55,18 @@ pub(super) struct Experts {
     pub count: usize,
     /// By the model's own layer number: the parts, in order of name.
     pub layers: BTreeMap<usize, Vec<Part>>,
-    /// Layers of any kind but MTP, going by the highest number.
-    pub all_layers: usize,
-    pub mtp_layers: usize,
+    /// For layers of any kind but MTP: the size of all their tensors.
+    pub layer_totals: BTreeMap<usize, u64>,
+    pub mtp: Mtp,
+}
+
+/// The multi-token prediction layers.
+pub(super) struct Mtp {
+    pub layers: usize,
+    /// The size of all their tensors.
+    pub bytes: u64,
+    /// For each that has routed experts: the size of one.
+    pub expert_bytes: Vec<u64>,
 }
 
 /// A layer's tensors: each one's index, and its name after the layer's number.
@@ -67,11 +80,11 @@ impl Experts {
                 layers.entry((before, number)).or_default().push((index, after));
             }
         }
-        let mut mtp_layers = 0;
+        let mut mtp_layers = Vec::new();
         let mut stacks = BTreeMap::<_, Vec<_>>::new();
         for (&(stack, number), layer) in &layers {
             if naming::is_mtp(stack) || layer.iter().any(|(_, name)| naming::is_mtp(name)) {
-                mtp_layers += 1;
+                mtp_layers.push(layer);
             } else {
                 stacks.entry(stack).or_default().push((number, layer));
             }
@@ -86,42 +99,55 @@ impl Experts {
             };
             (bytes(true), bytes(false))
         };
-        let mut found = Self {
-            count: hints.num_experts.unwrap_or(0),
-            layers: BTreeMap::new(),
-            all_layers: 0,
-            mtp_layers,
-        };
         let (main, extra): (Vec<_>, Vec<_>) = stacks
             .into_values()
             .max_by_key(expert_bytes)
             .into_iter()
             .flatten()
             .partition(|&(number, _)| hints.main_layers.is_none_or(|layers| number < layers));
-        found.mtp_layers += extra.len();
-        found.all_layers = main.last().map_or(0, |(number, _)| number.saturating_add(1));
-        if found.count == 0 {
-            found.count =
-                main.iter().map(|(_, layer)| apparent_count(tensors, layer)).max().unwrap_or(0);
+        mtp_layers.extend(extra.into_iter().map(|(_, layer)| layer));
+        let apparent = || main.iter().map(|(_, layer)| apparent_count(tensors, layer)).max();
+        let count = hints.num_experts.or_else(apparent).unwrap_or(0);
+        if count > MAX_EXPERTS {
+            fail!("it claims an absurd {count} experts in a layer");
         }
-        if found.count > MAX_EXPERTS {
-            fail!("it claims an absurd {} experts in a layer", found.count);
-        }
+        let (mut layers, mut layer_totals) = (BTreeMap::new(), BTreeMap::new());
         for (number, layer) in main {
-            let mut parts = numbered_parts(tensors, layer, found.count)
-                .map_err(|fault| format!("layer {number}: {fault}"))?;
-            if parts.is_empty() {
-                parts = stacked_parts(tensors, layer, found.count)?;
-            }
+            layer_totals.insert(number, total(layer.iter().map(|&(index, _)| &tensors[index])));
+            let parts =
+                parts(tensors, layer, count).map_err(|fault| format!("layer {number}: {fault}"))?;
             if !parts.is_empty() {
-                found.layers.insert(number, laid_out(parts));
+                layers.insert(number, laid_out(parts));
             }
         }
-        if found.layers.is_empty() {
+        if layers.is_empty() {
             return Err(explain_none(tensors).into());
         }
-        Ok(found)
+        Ok(Self { count, layers, layer_totals, mtp: Mtp::measure(tensors, &mtp_layers, count) })
     }
+}
+
+impl Mtp {
+    fn measure(tensors: &[Tensor], layers: &[&Layer<'_>], count: usize) -> Self {
+        let inside: BTreeSet<_> =
+            layers.iter().copied().flatten().map(|&(index, _)| index).collect();
+        let own = tensors.iter().enumerate();
+        let own =
+            own.filter(|(index, tensor)| inside.contains(index) || naming::is_mtp(&tensor.name));
+        // Experts that are unlike the model's own count as any other weights.
+        let experts = layers.iter().filter_map(|layer| parts(tensors, layer, count).ok());
+        Self {
+            layers: layers.len(),
+            bytes: total(own.map(|(_, tensor)| tensor)),
+            expert_bytes: experts.map(|parts| size(&parts)).filter(|&bytes| bytes > 0).collect(),
+        }
+    }
+}
+
+/// The parts of a layer's experts; none, if it is dense.
+fn parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<Vec<Part>, Fault> {
+    let numbered = numbered_parts(tensors, layer, count)?;
+    if numbered.is_empty() { stacked_parts(tensors, layer, count) } else { Ok(numbered) }
 }
 
 /// How many experts a layer seems to have, where no configuration says.
@@ -217,13 +243,22 @@ fn stacked_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<
     Ok(routed().filter(belongs).map(part).collect())
 }
 
-fn laid_out(mut parts: Vec<Part>) -> Vec<Part> {
+pub(super) fn laid_out(mut parts: Vec<Part>) -> Vec<Part> {
     let mut end = 0_u64;
     for part in &mut parts {
         part.offset = end;
         end = slot_end(part);
     }
     parts
+}
+
+/// The size of one expert.
+pub(super) fn size(parts: &[Part]) -> u64 {
+    parts.iter().map(|part| part.bytes).sum()
+}
+
+pub(super) fn total<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> u64 {
+    tensors.fold(0, |sum, tensor| sum.saturating_add(tensor.bytes))
 }
 
 /// Where in a slot the part after this one may start.

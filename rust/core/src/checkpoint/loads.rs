@@ -19,6 +19,8 @@ pub enum RequestError {
         "loads names slot {0} twice; with slots_per_layer, read each layer into its own buffer"
     )]
     SameSlot(usize),
+    #[error("part_order names {0:?}, but no expert has such a part; see expert_layout")]
+    Part(String),
     #[error(transparent)]
     Routing(#[from] PlacementError),
 }

@@ -7,14 +7,14 @@ use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
+use super::config::Hints;
 use super::error::{CheckpointError, Fault, InFile, fail};
-use super::format::{PICKLE, describe_foreign, is_lfs_pointer};
-use super::hints::Hints;
+use super::format::{PICKLE, is_lfs_pointer};
+use super::json;
+use super::shard::open_regular;
 
 const INDEX: &str = "model.safetensors.index.json";
-const MOST_JSON_BYTES: u64 = 200 << 20;
 
 /// The files of a checkpoint. Links are not resolved: in a Hub cache they lead out of the folder.
 pub(super) struct Files {
@@ -62,7 +62,7 @@ impl Files {
         struct Json {
             weight_map: HashMap<String, String>,
         }
-        let Json { weight_map } = parse(&read_text(path)?)?;
+        let Json { weight_map } = json::read(path)?;
         let mut shards = Vec::new();
         for name in weight_map.values().collect::<BTreeSet<_>>() {
             let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
@@ -80,36 +80,66 @@ impl Files {
         if !path.exists() {
             return Ok(Hints::default());
         }
-        // Python writes these words, which JSON lacks. No key that is read here can hold one.
-        let plain = |text: String| {
-            ["-Infinity", "Infinity", "NaN"]
-                .iter()
-                .fold(text, |text, word| text.replace(word, "null"))
-        };
-        Ok(Hints::from_config(
-            &read_text(&path).and_then(|text| parse(&plain(text))).in_file(&path)?,
-        ))
+        Ok(Hints::from_config(&json::read_config(&path).in_file(&path)?))
     }
+}
+
+/// The configuration to estimate from, where `path` does not open as a checkpoint: itself, if it is
+/// one, or that of a folder whose weights are still to be downloaded.
+pub(super) fn bare_config(path: &Path) -> Option<PathBuf> {
+    let is_index = path.to_string_lossy().ends_with(".index.json");
+    if has_extension(path, "json") && !is_index {
+        return Some(path.to_owned());
+    }
+    let folder = if is_index {
+        path.parent()?.to_owned()
+    } else {
+        snapshot_in(path).unwrap_or(path.to_owned())
+    };
+    let has_weights = |file: PathBuf| {
+        let mut start = [0; 64];
+        ["safetensors", "gguf"].iter().any(|ending| has_extension(&file, ending))
+            && !open_regular(&file)
+                .is_ok_and(|mut file| file.read(&mut start).is_ok() && is_lfs_pointer(&start))
+    };
+    let config = folder.join("config.json");
+    let mut files = fs::read_dir(std::path::absolute(&config).ok()?.parent()?).ok()?.flatten();
+    (config.exists() && !files.any(|file| has_weights(file.path()))).then_some(config)
+}
+
+/// The current snapshot, if `folder` is a model's in a Hub cache.
+fn snapshot_in(folder: &Path) -> Option<PathBuf> {
+    let revision = fs::read_to_string(folder.join("refs/main")).ok()?;
+    let revision = revision.trim();
+    let is_hash = !revision.is_empty() && revision.chars().all(|c| c.is_ascii_alphanumeric());
+    is_hash.then(|| folder.join("snapshots").join(revision))
 }
 
 /// The one file or folder inside `folder` that stands for its checkpoint.
 fn entry_in(folder: &Path) -> Result<PathBuf, Fault> {
-    if let Ok(revision) = fs::read_to_string(folder.join("refs/main"))
-        && !revision.trim().is_empty()
-        && revision.trim().chars().all(|c| c.is_ascii_alphanumeric())
-    {
-        return Ok(folder.join("snapshots").join(revision.trim()));
+    if let Some(snapshot) = snapshot_in(folder) {
+        return Ok(snapshot);
     }
     let mut names = BTreeSet::new();
     for entry in fs::read_dir(folder)? {
         names.insert(entry?.file_name().to_string_lossy().into_owned());
     }
+    Ok(folder.join(entry_among(names)?))
+}
+
+/// Of the files of a `model` that is elsewhere, the names of its index, or else of all its shards.
+pub fn choose_files(model: &Path, names: BTreeSet<String>) -> Result<Vec<String>, CheckpointError> {
+    let entry = entry_among(names).in_file(model)?;
+    Ok(split_names(&entry).unwrap_or_else(|| vec![entry]))
+}
+
+fn entry_among(mut names: BTreeSet<String>) -> Result<String, Fault> {
     // Hidden files include the `._name` copies that macOS leaves on other file systems.
     names.retain(|name| {
         !name.starts_with('.') && !name.contains("mmproj") && !name.starts_with("adapter")
     });
     if let Some(usual) = [INDEX, "model.safetensors"].iter().find(|&&name| names.contains(name)) {
-        return Ok(folder.join(usual));
+        return Ok((*usual).to_owned());
     }
     for ending in [".safetensors.index.json", ".safetensors", ".gguf"] {
         let mut models: Vec<_> =
@@ -119,7 +149,7 @@ fn entry_in(folder: &Path) -> Result<PathBuf, Fault> {
         });
         match models[..] {
             [] => {}
-            [only] => return Ok(folder.join(only)),
+            [only] => return Ok(only.clone()),
             _ => fail!("it holds several checkpoints, so give the path of one: {models:?}"),
         }
     }
@@ -153,32 +183,4 @@ fn split_names(name: &str) -> Option<Vec<String>> {
     Some(
         (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.{extension}")).collect(),
     )
-}
-
-/// A JSON file's text, from UTF-8, or from UTF-16 with a byte order mark as Windows tools write it.
-fn read_text(path: &Path) -> Result<String, Fault> {
-    let mut bytes = Vec::new();
-    let file = super::shard::open_regular(path)?;
-    if file.metadata()?.len() > MOST_JSON_BYTES {
-        fail!("it is too large for a JSON file of a checkpoint");
-    }
-    (&file).read_to_end(&mut bytes)?;
-    if bytes.is_empty() || is_lfs_pointer(&bytes) {
-        return Err(describe_foreign(&bytes).into());
-    }
-    let from_utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
-        )
-    };
-    Ok(match bytes[..] {
-        [0xFF, 0xFE, ..] => from_utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => from_utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    })
-}
-
-fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("its JSON is not valid: {error}").into())
 }

@@ -6,31 +6,35 @@
 mod bulk;
 mod cache;
 mod catalog;
+mod config;
 mod error;
 mod experts;
 mod format;
-mod hints;
+mod json;
 mod loads;
 mod locate;
 mod naming;
 mod profile;
 mod shard;
+mod source;
 mod tensor;
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use bulk::STAGING_BYTES;
 pub use cache::CacheStats;
 use cache::{Held, ShardCache};
 use catalog::Catalog;
 pub use error::CheckpointError;
 use error::InFile;
-use experts::Experts;
 pub use experts::Part;
 pub use loads::{ExpertId, Loads, RequestError};
+pub use locate::choose_files;
 pub use memmap2::Mmap;
-pub use profile::ModelProfile;
+pub use profile::{KvLayer, ModelProfile, ProfileError, Storage};
+pub use source::FileStart;
 pub use tensor::{Encoding, Tensor};
 
 /// Bytes of a mapped file. The map outlives the cache and the checkpoint.
@@ -49,6 +53,8 @@ pub struct View<'a> {
 
 /// A model's files, indexed.
 pub struct Checkpoint {
+    /// As it was given, but absolute.
+    path: PathBuf,
     profile: ModelProfile,
     /// Sorted by name.
     tensors: Vec<Tensor>,
@@ -66,34 +72,33 @@ impl Checkpoint {
         max_cached_shards: NonZeroUsize,
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
-        let Catalog { shards, tensors, hints } = Catalog::read(&locate::Files::find(path)?)?;
-        let Experts { count, layers, all_layers, mtp_layers } =
-            Experts::find(&tensors, &hints).in_file(path)?;
-        let top_k = hints.top_k.or(top_k).ok_or(NO_TOP_K).in_file(path)?;
-        if !(1..=count).contains(&top_k) {
-            return Err(CheckpointError::new(
-                path,
-                format!("top-k is {top_k}, but a layer has {count} experts"),
-            ));
-        }
-        let (moe_layers, layouts): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
-        let profile = ModelProfile {
-            moe_layers,
-            num_experts: count,
-            top_k,
-            num_layers: hints.main_layers.unwrap_or(all_layers),
-            mtp_layers,
-            total_bytes: tensors
-                .iter()
-                .fold(0, |sum: u64, tensor| sum.saturating_add(tensor.bytes)),
-            expert_bytes: layouts
-                .iter()
-                .map(|parts| parts.iter().map(|part| part.bytes).sum())
-                .collect(),
-            slot_bytes: layouts.iter().flatten().map(experts::slot_end).max().unwrap_or(0),
-        };
+        let (catalog, shards) = Catalog::read(&locate::Files::find(path)?)?;
+        let (profile, layouts) = ModelProfile::measure(&catalog, top_k).in_file(path)?;
+        let tensors = catalog.tensors;
         let cache = ShardCache::new(shards, max_cached_shards.get());
-        Ok(Self { profile, tensors, layouts, cache, staging: bulk::Staging::default() })
+        let path = std::path::absolute(path).in_file(path)?;
+        Ok(Self { path, profile, tensors, layouts, cache, staging: bulk::Staging::default() })
+    }
+
+    /// Puts the parts with these `names` first in every slot, in this order. The size of a slot stays.
+    pub fn with_part_order(mut self, names: &[String]) -> Result<Self, RequestError> {
+        let is_known =
+            |name: &&String| self.layouts.iter().flatten().any(|part| part.name == **name);
+        if let Some(unknown) = names.iter().find(|name| !is_known(name)) {
+            return Err(RequestError::Part(unknown.clone()));
+        }
+        for parts in &mut self.layouts {
+            parts.sort_by_key(|part| {
+                names.iter().position(|name| *name == part.name).unwrap_or(names.len())
+            });
+            *parts = experts::laid_out(std::mem::take(parts));
+        }
+        Ok(self)
+    }
+
+    /// What was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The model's sizes.
@@ -121,10 +126,26 @@ impl Checkpoint {
         &self.layouts[id.layer]
     }
 
-    /// A view of the tensor called `name`, if there is one.
-    pub fn tensor(&self, name: &str) -> Result<Option<View<'_>>, CheckpointError> {
-        let Some(tensor) = catalog::find(&self.tensors, name) else { return Ok(None) };
-        view(&self.hold_checked([tensor.shard])?, tensor, &tensor.shape, 0).map(Some)
+    /// A view of one of this checkpoint's tensors.
+    pub fn view<'a>(&self, tensor: &'a Tensor) -> Result<View<'a>, CheckpointError> {
+        view(&self.hold_checked([tensor.shard])?, tensor, &tensor.shape, 0)
+    }
+
+    /// The tensor called `name`, if there is one.
+    pub fn find(&self, name: &str) -> Option<&Tensor> {
+        catalog::find(&self.tensors, name)
+    }
+
+    /// Copies one of this checkpoint's tensors to `out`, which has its size, as [`Self::read`] does.
+    pub fn read_tensor(
+        &self,
+        tensor: &Tensor,
+        out: &mut [u8],
+        direct: bool,
+    ) -> Result<(), CheckpointError> {
+        let held = self.cache.hold([tensor.shard])?;
+        let transfer = bulk::Transfer { shard: held.get(tensor.shard), offset: tensor.offset, out };
+        self.transfer(&held, vec![transfer], direct)
     }
 
     /// For each of this checkpoint's `experts`, views of its parts.
@@ -166,6 +187,15 @@ impl Checkpoint {
                 });
             }
         }
+        self.transfer(&held, transfers, direct)
+    }
+
+    fn transfer(
+        &self,
+        held: &Held,
+        transfers: Vec<bulk::Transfer<'_>>,
+        direct: bool,
+    ) -> Result<(), CheckpointError> {
         bulk::run(transfers, direct.then_some(&self.staging))?;
         // Checking afterwards also catches a change during the read.
         held.iter().try_for_each(shard::OpenShard::check_name)
@@ -193,9 +223,6 @@ impl Checkpoint {
         Ok(held)
     }
 }
-
-const NO_TOP_K: &str = "nothing says how many experts a token uses: give top_k, or put a config.json with \
-    num_experts_per_tok beside the weights";
 
 fn view<'a>(
     held: &Held,

@@ -40,7 +40,8 @@ pub struct Tensor {
     pub(super) shard: usize,
     /// Where it is in that file.
     pub(super) offset: u64,
-    pub(super) bytes: u64,
+    /// Its size.
+    pub bytes: u64,
 }
 
 impl Tensor {

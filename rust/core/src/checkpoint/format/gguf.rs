@@ -5,9 +5,11 @@
 use std::collections::HashMap;
 use std::io::{Read, Seek};
 
+use serde_json::{Map, Value};
+
 use super::Header;
+use crate::checkpoint::config::Hints;
 use crate::checkpoint::error::{Fault, fail};
-use crate::checkpoint::hints::Hints;
 use crate::checkpoint::tensor::{Encoding, MOST_DIMENSIONS, Tensor};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
@@ -16,6 +18,8 @@ const MOST_NAME_BYTES: u64 = 65_535;
 /// Far more keys, or tensors, than any model has. It keeps a damaged count from filling memory.
 const MOST_ENTRIES: u64 = 1 << 20;
 const MOST_STRINGS: u64 = 1 << 24;
+/// Longer arrays have an item for each token, not for each layer.
+const MOST_KEPT_ITEMS: u64 = 1024;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -85,21 +89,56 @@ pub(super) fn read(file: &mut (impl Read + Seek), len: u64) -> Result<Header, Fa
     }
     let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
 
-    let alignment = numbers.get("general.alignment").copied().unwrap_or(32);
+    let number = |key: &str| numbers.get(key)?.as_u64();
+    let alignment = number("general.alignment").unwrap_or(32);
     if !alignment.is_power_of_two() || alignment > 1 << 30 {
         fail!("its alignment, {alignment}, is not a usable power of two");
     }
     for tensor in &mut tensors {
         tensor.offset = tensor.offset.saturating_add(reader.at.next_multiple_of(alignment));
     }
-    let number = |key: &str| numbers.get(&format!("{architecture}.{key}")).map(|&n| n as usize);
-    let mtp_layers = number("nextn_predict_layers").unwrap_or(0);
-    let hints = Hints {
-        top_k: number("expert_used_count"),
-        num_experts: number("expert_count"),
-        main_layers: number("block_count").map(|blocks| blocks.saturating_sub(mtp_layers)),
-    };
-    Ok(Header { tensors, hints: Some(hints), split_count: numbers.get("split.count").copied() })
+    let hints = Some(Hints::from_config(&as_config(&numbers, &architecture)));
+    Ok(Header { tensors, hints, split_count: number("split.count") })
+}
+
+/// The metadata, under the names that a `config.json` has for it.
+fn as_config(numbers: &HashMap<String, Value>, architecture: &str) -> Value {
+    const NAMES: &[(&str, &str)] = &[
+        ("expert_used_count", "num_experts_per_tok"),
+        ("expert_count", "num_experts"),
+        ("context_length", "max_position_embeddings"),
+        ("embedding_length", "hidden_size"),
+        ("full_attention_interval", "full_attention_interval"),
+        ("attention.head_count", "num_attention_heads"),
+        ("attention.head_count_kv", "num_key_value_heads"),
+        ("attention.key_length", "head_dim"),
+        ("attention.key_length_swa", "swa_head_dim"),
+        ("attention.kv_lora_rank", "kv_lora_rank"),
+        ("attention.sliding_window", "sliding_window"),
+        ("attention.sliding_window_pattern", "sliding_window_pattern"),
+        ("rope.dimension_count", "qk_rope_head_dim"),
+        ("ssm.state_size", "mamba_d_state"),
+        ("ssm.inner_size", "mamba_d_inner"),
+        ("shortconv.l_cache", "conv_L_cache"),
+    ];
+    let get = |key: &str| numbers.get(&format!("{architecture}.{key}"));
+    let mut config: Map<_, _> = NAMES
+        .iter()
+        .filter_map(|&(key, name)| Some((name.to_owned(), get(key)?.clone())))
+        .collect();
+    let count = |key| get(key).and_then(Value::as_u64).unwrap_or(0);
+    let layers = count("block_count").saturating_sub(count("nextn_predict_layers"));
+    config.insert("num_hidden_layers".into(), layers.into());
+    config.insert("model_type".into(), architecture.replace('-', "_").into());
+    // Which layers slide is often left to the reader's own code. Then all are counted in full.
+    if architecture != "gpt-oss" && !config.contains_key("sliding_window_pattern") {
+        config.remove("sliding_window");
+    }
+    // In a hybrid model, the recurrent layers are those without key heads.
+    if let Some(Value::Array(heads)) = get("attention.head_count_kv") {
+        config.insert("attn_type_list".into(), heads.iter().map(|heads| *heads != 0).collect());
+    }
+    config.into()
 }
 
 struct Reader<'a, F> {
@@ -151,15 +190,20 @@ impl<F: Read + Seek> Reader<'_, F> {
         String::from_utf8(name).map_err(|_| "its header is damaged: a name is not UTF-8".into())
     }
 
-    /// Passes a metadata value, and returns it if it is an integer.
-    fn value(&mut self, kind: u32, depth: u8) -> Result<Option<u64>, Fault> {
+    /// Passes a metadata value, and returns it if it is an integer, a bool, or a short array of them.
+    fn value(&mut self, kind: u32, depth: u8) -> Result<Option<Value>, Fault> {
         match (kind, scalar_bytes(kind)) {
-            (0..=5 | 10 | 11, Some(bytes)) => return self.number(bytes as usize).map(Some),
+            (0..=5 | 7 | 10 | 11, Some(bytes)) => {
+                return Ok(Some(self.number(bytes as usize)?.into()));
+            }
             (_, Some(bytes)) => self.skip(bytes)?,
             (STRING, _) => self.u64().and_then(|bytes| self.skip(bytes))?,
             (ARRAY, _) if depth < 4 => {
                 let (kind, count) = (self.u32()?, self.u64()?);
                 if let Some(bytes) = scalar_bytes(kind) {
+                    if depth == 0 && count <= MOST_KEPT_ITEMS {
+                        return (0..count).map(|_| self.value(kind, 1)).collect();
+                    }
                     self.skip(bytes.saturating_mul(count))?;
                 } else if count > MOST_STRINGS {
                     fail!("its header claims an absurd array of {count} items");

@@ -5,8 +5,8 @@ mod safetensors;
 
 use std::io::{BufRead, Seek};
 
+use super::config::Hints;
 use super::error::{Fault, fail};
-use super::hints::Hints;
 use super::tensor::Tensor;
 
 /// What a file says of itself.

@@ -1,0 +1,64 @@
+"""`Hardware`."""
+
+import platform
+from dataclasses import dataclass
+from typing import Self
+
+from moeplace.sizes import as_bytes
+
+
+@dataclass(frozen=True, init=False)
+class Hardware:
+    """The machine that a plan is for. Sizes are bytes, or text such as "24G".
+
+    Free bytes of None are unknown, and take the policy's fallback. `device_free_bytes=0` means that
+    there is no accelerator. `unified` memory is one budget for both.
+    """
+
+    device_free_bytes: int | None
+    host_free_bytes: int | None
+    unified: bool
+    device_total_bytes: int | None
+    """For engines that take a fraction of it. If it is unknown, all of it is taken to be free."""
+    device_name: str | None
+    """It keeps the run records of different accelerators apart."""
+
+    def __init__(
+        self,
+        *,
+        device_free_bytes: int | str | None = None,
+        host_free_bytes: int | str | None = None,
+        unified: bool = False,
+        device_total_bytes: int | str | None = None,
+        device_name: str | None = None,
+    ) -> None:
+        if unified not in (True, False):
+            raise TypeError(f"unified must be True or False, got {unified!r}")
+        if not isinstance(device_name, str | None):
+            raise TypeError(f"device_name must be a str, got {device_name!r}")
+        sizes = {
+            "device_free_bytes": device_free_bytes,
+            "host_free_bytes": host_free_bytes,
+            "device_total_bytes": device_total_bytes,
+        }
+        for name, size in sizes.items():
+            vars(self)[name] = None if size is None else as_bytes(name, size)
+        vars(self).update(unified=bool(unified), device_name=device_name)
+
+    @classmethod
+    def detect(cls) -> Self:
+        """This machine now: the host within its container's limits, and the first visible GPU."""
+        from moeplace.planning import host, nvml
+
+        free = host.free_bytes()
+        if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+            return cls(device_free_bytes=free, host_free_bytes=free, unified=True)
+        if (gpu := nvml.first_visible_gpu()) is None:
+            return cls(device_free_bytes=0, host_free_bytes=free)
+        return cls(
+            device_free_bytes=gpu.free_bytes,
+            host_free_bytes=free,
+            unified=gpu.is_unified,
+            device_total_bytes=gpu.total_bytes,
+            device_name=gpu.name,
+        )

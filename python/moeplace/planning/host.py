@@ -1,0 +1,85 @@
+"""How much host memory this process can still take."""
+
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+
+class _Files(NamedTuple):
+    limits: tuple[str, ...]
+    usage: str
+    file_cache: tuple[str, ...]
+    """Keys of memory.stat. They count as used, but are given up on demand."""
+
+
+_CGROUP_FILES = {
+    "cgroup2": _Files(
+        ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
+    ),
+    "cgroup": _Files(
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+# Version 1 writes "no limit" as nearly 2**63.
+_NO_LIMIT = 2**62
+
+
+def free_bytes(root: Path = Path("/")) -> int | None:
+    """The least of what the system and every enclosing cgroup leave; None if nothing says."""
+    if platform.system() == "Darwin":
+        return _free_on_macos()
+    available = _numbers(_read(root / "proc/meminfo")).get("MemAvailable")
+    rooms = [] if available is None else [available * 1024]
+    for folder, files in _cgroups(root):
+        limits = [_read(folder / name).strip() for name in files.limits]
+        limit = min((int(text) for text in limits if text.isdecimal()), default=_NO_LIMIT)
+        if limit < _NO_LIMIT:
+            stat = _numbers(_read(folder / "memory.stat"))
+            used = int(_read(folder / files.usage) or 0)
+            used -= sum(stat.get(key, 0) for key in files.file_cache)
+            rooms.append(max(limit - max(used, 0), 0))
+    return min(rooms, default=None)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:
+    """The folders of this process's memory cgroup and of its ancestors, as far as they are seen."""
+    paths = {}
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in _read(root / "proc/self/mountinfo").splitlines():
+        mount, _, system = line.partition(" - ")
+        if (own := paths.get(kind := system.partition(" ")[0])) is None:
+            continue
+        # A container sees its own part of the tree at the mount point.
+        shown, point = mount.split()[3:5]
+        inside = own.relative_to(shown) if own.is_relative_to(shown) else PurePosixPath()
+        for folder in (inside, *inside.parents):
+            yield root / point.lstrip("/") / folder, _CGROUP_FILES[kind]
+
+
+def _free_on_macos() -> int | None:
+    try:
+        text = subprocess.run(["/usr/bin/vm_stat"], capture_output=True, text=True).stdout
+    except OSError:
+        return None
+    pages, size = _numbers(text), re.search(r"page size of (\d+)", text)
+    spare = sum(pages.get(f"Pages {kind}", 0) for kind in ("free", "inactive", "speculative"))
+    return spare * int(size[1]) if size else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _numbers(text: str) -> dict[str, int]:
+    return {key: int(number) for key, number in re.findall(r"(?m)^([\w ]+?):?\s+(\d+)", text)}

@@ -1,0 +1,21 @@
+"""`ShapeError`."""
+
+from collections.abc import Callable
+
+
+class ShapeError(ValueError):
+    """A trace file does not say its shape, or does not have the one that was given.
+
+    Its advice names arguments, which a command line spells differently from `Trace.load`.
+    """
+
+    def __init__(self, cause: str, *keywords: str) -> None:
+        super().__init__(cause, *keywords)
+        self.cause, self.keywords = cause, keywords
+
+    def spelled(self, spell: Callable[[str], str]) -> str:
+        keywords = " and ".join(map(spell, self.keywords))
+        return f"{self.cause}: give {keywords} or {spell('model')}"
+
+    def __str__(self) -> str:
+        return self.spelled(str)

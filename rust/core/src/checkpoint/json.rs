@@ -1,0 +1,57 @@
+//! A checkpoint's JSON files, as people save them.
+
+use std::io::Read;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::error::{Fault, fail};
+use super::format::{describe_foreign, is_lfs_pointer};
+
+const MOST_BYTES: u64 = 200 << 20;
+
+pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Fault> {
+    parse(&text(&bytes(path)?)?)
+}
+
+pub(super) fn read_config(path: &Path) -> Result<Value, Fault> {
+    parse_config(&bytes(path)?)
+}
+
+pub(super) fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
+    // Python writes these words, which JSON lacks. No key that is read here can hold one.
+    let words = ["-Infinity", "Infinity", "NaN"];
+    parse(&words.iter().fold(text(bytes)?, |text, word| text.replace(word, "null")))
+}
+
+fn bytes(path: &Path) -> Result<Vec<u8>, Fault> {
+    let (mut file, mut bytes) = (super::shard::open_regular(path)?, Vec::new());
+    if file.metadata()?.len() > MOST_BYTES {
+        fail!("it is too large for a JSON file of a checkpoint");
+    }
+    file.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// From UTF-8, or from UTF-16 with a byte order mark as Windows tools write it.
+fn text(bytes: &[u8]) -> Result<String, Fault> {
+    if bytes.is_empty() || is_lfs_pointer(bytes) {
+        return Err(describe_foreign(bytes).into());
+    }
+    let from_utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(
+            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
+        )
+    };
+    Ok(match bytes {
+        [0xFF, 0xFE, ..] => from_utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => from_utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    })
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("its JSON is not valid: {error}").into())
+}

@@ -1,0 +1,83 @@
+//! Learning from earlier runs.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Budgets, Job, Layout, ModelShape, Plan, Usage, Versioned};
+
+/// How fast a plan ran.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RunRecord {
+    /// The plan that was followed.
+    pub plan: Plan,
+    /// Tokens that were decoded, without the prompt's.
+    pub generated_tokens: u64,
+    /// The time that they took.
+    pub decode_seconds: f64,
+}
+
+impl Versioned for RunRecord {
+    const KIND: &'static str = "run record";
+    const VERSION: u64 = 1;
+
+    fn fault(&self) -> Option<&'static str> {
+        let is_timed = self.decode_seconds > 0.0 && self.decode_seconds.is_finite();
+        self.plan.fault().or((!is_timed).then_some("decode_seconds must be above zero"))
+    }
+}
+
+/// An earlier layout, and how the runs like it went.
+pub(super) struct Prior {
+    pub layout: Layout,
+    pub runs: usize,
+    pub tokens_per_second: f64,
+}
+
+/// Of the earlier layouts that fit today, the one with the best median rate.
+pub(super) fn fastest(job: &Job<'_>) -> Option<Prior> {
+    let mut groups: Vec<Vec<&RunRecord>> = Vec::new();
+    for run in job.request.prior_runs.iter().filter(|run| counts(job, run)) {
+        match groups.iter_mut().find(|group| are_alike(&group[0].plan.layout, &run.plan.layout)) {
+            Some(group) => group.push(run),
+            None => groups.push(vec![run]),
+        }
+    }
+    let judge = |group: &Vec<&RunRecord>| {
+        // A layout is costed afresh: the context, and so the KV cache, may have changed.
+        let mut layouts = group.iter().rev().map(|run| run.plan.layout);
+        let layout = layouts.find(|layout| Usage::of(job, layout).fits(job.budgets))?;
+        let mut rates: Vec<_> =
+            group.iter().map(|run| run.generated_tokens as f64 / run.decode_seconds).collect();
+        rates.sort_by(f64::total_cmp);
+        let median = rates[(rates.len() - 1) / 2].midpoint(rates[rates.len() / 2]);
+        Some(Prior { layout, runs: group.len(), tokens_per_second: median })
+    };
+    groups
+        .iter()
+        .filter_map(judge)
+        .max_by(|a, b| a.tokens_per_second.total_cmp(&b.tokens_per_second))
+}
+
+/// Whether a `run` was long enough, and of the same job on the same kind of machine.
+fn counts(job: &Job<'_>, run: &RunRecord) -> bool {
+    let (then, now) = (&run.plan, job.request);
+    let kind = |budgets| std::mem::discriminant::<Budgets>(&budgets);
+    let names = then.hardware.device_name.as_ref().zip(now.hardware.device_name.as_ref());
+    run.generated_tokens >= now.policy.minimum_feedback_tokens as u64
+        && (then.shape, then.runtime, then.worker)
+            == (ModelShape::of(job.profile), now.runtime, now.worker)
+        && kind(Budgets::new(&then.hardware, &now.policy)) == kind(job.budgets)
+        && names.is_none_or(|(then, now)| then == now)
+        && then.layout.draft_tokens <= job.wanted_draft_tokens()
+}
+
+/// Free memory drifts between runs, so layouts are the same if their sizes are within 2%.
+fn are_alike(a: &Layout, b: &Layout) -> bool {
+    let choices = |layout: &Layout| Layout { expert_cache: None, offload: None, ..*layout };
+    let sizes = |layout: &Layout| {
+        let cache = layout.expert_cache.unwrap_or_default();
+        [cache.device_slots, cache.host_slots, layout.offload.map_or(0, |offload| offload.bytes)]
+    };
+    choices(a) == choices(b)
+        && a.streams_layers() == b.streams_layers()
+        && sizes(a).into_iter().zip(sizes(b)).all(|(a, b)| a.abs_diff(b) <= a.max(b) / 50)
+}

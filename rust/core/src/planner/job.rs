@@ -1,0 +1,152 @@
+//! What is to be planned, and the sizes that follow from it whatever the layout.
+
+use std::num::NonZeroU64;
+
+use serde::Deserialize;
+
+use super::hardware::percent;
+use super::{Budgets, Hardware, PlanError, RunRecord, Tier, engines};
+use crate::checkpoint::{KvLayer, ModelProfile};
+use crate::config::{AutomaticPlannerPolicy, RuntimeType, WorkerType};
+
+const DEFAULT_CONTEXT_TOKENS: u64 = 4096;
+
+/// All that a plan depends on, apart from the model's sizes.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Request {
+    /// The model's path or id, for launch commands.
+    pub name: Option<String>,
+    /// How free memory becomes budgets, and budgets a plan.
+    pub policy: AutomaticPlannerPolicy,
+    /// The machine.
+    pub hardware: Hardware,
+    /// `None` is moeplace's own transformers back end.
+    pub runtime: Option<RuntimeType>,
+    /// The worker's role.
+    pub worker: WorkerType,
+    /// Over all requests.
+    pub context_tokens: Option<NonZeroU64>,
+    /// Whether experts get all that is left, rather than the policy's share.
+    pub fill_spare: bool,
+    /// Earlier runs, of any model on any machine.
+    pub prior_runs: Vec<RunRecord>,
+}
+
+/// How much of a request's history a runtime keeps.
+pub(super) struct History {
+    /// In a layer that attends to all of it.
+    pub tokens: u64,
+    /// In a sliding-window layer, beyond its window.
+    pub slack_tokens: u64,
+    /// Copies of a recurrent layer's state.
+    pub states: u64,
+}
+
+pub(super) struct Job<'a> {
+    pub profile: &'a ModelProfile,
+    pub request: &'a Request,
+    pub budgets: Budgets,
+    pub context_tokens: u64,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(profile: &'a ModelProfile, request: &'a Request) -> Result<Self, PlanError> {
+        let budgets = Budgets::new(&request.hardware, &request.policy);
+        engines::check_possible(request.runtime, budgets)?;
+        let default = DEFAULT_CONTEXT_TOKENS.min(profile.max_context_tokens.unwrap_or(u64::MAX));
+        let context_tokens = request.context_tokens.map_or(default, NonZeroU64::get);
+        Ok(Self { profile, request, budgets, context_tokens })
+    }
+
+    /// The draft tokens that are wanted, memory and engine allowing.
+    pub fn wanted_draft_tokens(&self) -> usize {
+        let can_draft = self.profile.mtp_layers > 0 && self.request.worker != WorkerType::Prefill;
+        if can_draft { self.request.policy.embedded_mtp_draft_tokens } else { 0 }
+    }
+
+    pub fn draft_choices(&self) -> impl Iterator<Item = usize> {
+        Some(self.wanted_draft_tokens()).filter(|&tokens| tokens > 0).into_iter().chain([0])
+    }
+
+    /// Never zero, so that it can divide.
+    pub fn slot_bytes(&self) -> u64 {
+        self.profile.slot_bytes.max(1)
+    }
+
+    pub fn bytes_of(&self, slots: u64) -> u64 {
+        slots.saturating_mul(self.slot_bytes())
+    }
+
+    /// One expert of each MTP layer that is in use and cached. Those too large for a slot, as when
+    /// only the others are quantised, stay resident instead.
+    fn cached_mtp_experts(&self, draft_tokens: usize) -> impl Iterator<Item = u64> {
+        let sizes = self.profile.mtp_expert_bytes.iter().copied();
+        let is_used = draft_tokens > 0 && self.request.runtime.is_none();
+        sizes.filter(move |&bytes| is_used && bytes <= self.slot_bytes())
+    }
+
+    /// The layers of a pool: the MoE layers, then the MTP layers.
+    pub fn cached_layers(&self, draft_tokens: usize) -> usize {
+        self.profile.moe_layers.len() + self.cached_mtp_experts(draft_tokens).count()
+    }
+
+    /// Slots for every expert of those layers.
+    pub fn all_slots(&self, draft_tokens: usize) -> u64 {
+        self.cached_layers(draft_tokens) as u64 * self.profile.num_experts as u64
+    }
+
+    /// A prompt touches nearly every expert, so a cache does little for it. It gets room to load one
+    /// layer's experts while the layer before computes.
+    pub fn useful_slots(&self, draft_tokens: usize) -> u64 {
+        let most = match self.request.worker {
+            WorkerType::Prefill => 2 * self.profile.num_experts as u64,
+            WorkerType::Regular | WorkerType::Decode => u64::MAX,
+        };
+        self.all_slots(draft_tokens).min(most)
+    }
+
+    /// The experts' part of a `tier`'s budget.
+    pub fn share(&self, tier: Tier) -> u64 {
+        percent(self.budgets.of(tier), self.request.policy.expert_cache_share_percent)
+    }
+
+    /// The MTP weights that are in use: all of them, and those that are not cached.
+    pub fn mtp_bytes(&self, draft_tokens: usize) -> (u64, u64) {
+        let all = if draft_tokens > 0 { self.profile.mtp_bytes } else { 0 };
+        let cached: u64 = self.cached_mtp_experts(draft_tokens).sum();
+        (all, all - cached * self.profile.num_experts as u64)
+    }
+
+    /// For each layer: the size of its routed experts, and of the rest of it.
+    pub fn layers(&self) -> impl Iterator<Item = (u64, u64)> {
+        let ModelProfile { moe_layers, expert_bytes, layer_bytes, num_experts, .. } = self.profile;
+        layer_bytes.iter().enumerate().map(move |(layer, &rest)| {
+            let expert = moe_layers.binary_search(&layer).map_or(0, |index| expert_bytes[index]);
+            (expert * *num_experts as u64, rest)
+        })
+    }
+
+    /// The largest run of this many `layers`, without their routed experts.
+    pub fn window_bytes(&self, layers: usize) -> u64 {
+        let sizes = &self.profile.layer_bytes;
+        let runs = sizes.windows(layers.clamp(1, sizes.len()));
+        runs.map(|run| run.iter().sum()).max().unwrap_or(0)
+    }
+
+    pub fn kv_bytes(&self, draft_tokens: usize) -> u64 {
+        let tokens = self.context_tokens.saturating_add(draft_tokens as u64);
+        let History { tokens, slack_tokens, states } =
+            engines::history(self.request.runtime, tokens);
+        let bytes = |layer: &KvLayer| {
+            let kept = layer.window.map_or(tokens, |window| window.saturating_add(slack_tokens));
+            let state = layer.state_bytes.saturating_mul(states);
+            layer.token_bytes.saturating_mul(kept.min(tokens)).saturating_add(state)
+        };
+        let layers = &self.profile.kv_layers;
+        // An MTP layer attends to everything, as the model's most demanding layers do.
+        let drafting = if draft_tokens > 0 { self.profile.mtp_layers as u64 } else { 0 };
+        let attending = layers.iter().filter(|layer| layer.token_bytes > 0);
+        let mtp = attending.map(bytes).max().unwrap_or(0).saturating_mul(drafting);
+        layers.iter().map(bytes).fold(mtp, u64::saturating_add)
+    }
+}

@@ -1,0 +1,109 @@
+//! From a model's sizes and a machine's free memory to a plan that fits. It does no I/O.
+//!
+//! `backend` and `engines` propose [`Layout`]s for each rung of the ladder, best first. `usage`
+//! alone says what a layout costs, and the first that fits is the plan.
+
+mod backend;
+mod engines;
+mod explain;
+mod feedback;
+mod hardware;
+mod job;
+mod plan;
+mod size;
+mod usage;
+
+pub use explain::{Level, Reason};
+pub use feedback::RunRecord;
+use hardware::Budgets;
+pub use hardware::{Hardware, Tier};
+use job::Job;
+pub use job::Request;
+pub use plan::{ExpertCache, Layout, ModelShape, Offload, Plan, Residency, Versioned};
+pub use size::Size;
+use usage::Usage;
+pub use usage::{Allocation, Content};
+
+use crate::checkpoint::ModelProfile;
+use crate::config::{RuntimeType, WireEnum};
+
+/// Why there is no plan.
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    /// The request is for something that the runtime cannot do with any amount of memory.
+    #[error("{0}")]
+    Impossible(&'static str),
+    /// Even the smallest layout is over a budget.
+    #[error("{message}")]
+    TooLittleMemory {
+        /// What is missing where, and what to do.
+        message: String,
+        /// How far the device's budget, or the one of unified memory, falls short.
+        device_bytes: u64,
+        /// How far the host's budget falls short.
+        host_bytes: u64,
+    },
+}
+
+/// Plans the memory for a model whose `profile` has passed its check.
+pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError> {
+    let job = Job::new(profile, request)?;
+    let mut rejected = Vec::new();
+    for &rung in Residency::MEMBERS {
+        // Drafting is given up sooner than a rung, so that more memory never gives a worse one.
+        let layouts = job.draft_choices().flat_map(|draft| layouts(&job, rung, draft));
+        let mut closest: Option<Usage> = None;
+        for layout in layouts {
+            let usage = Usage::of(&job, &layout);
+            if usage.fits(job.budgets) {
+                return Ok(finish(&job, &layout, &rejected));
+            }
+            closest =
+                closest.into_iter().chain([usage]).min_by_key(|usage| usage.excess(job.budgets));
+        }
+        rejected.push((rung, closest));
+    }
+    Err(explain::too_little(&job, &rejected))
+}
+
+/// A rung that was passed over, and the cost of the layout that came closest, if it has any.
+type Rejected = (Residency, Option<Usage>);
+
+fn layouts(job: &Job<'_>, rung: Residency, draft_tokens: usize) -> Vec<Layout> {
+    let resident = Layout { draft_tokens, ..Layout::default() };
+    let base = Layout { residency: rung, ..resident };
+    match (rung, job.request.runtime) {
+        (Residency::FullyResident, _) => vec![resident],
+        (Residency::LayerwiseHost, _) if !job.budgets.has_two_tiers() => Vec::new(),
+        (_, None) => backend::layouts(job, base),
+        (_, Some(RuntimeType::Sglang)) => engines::sglang(job, base),
+        (_, Some(RuntimeType::Vllm)) => engines::vllm(job, base),
+        (_, Some(RuntimeType::Trtllm | RuntimeType::External)) => Vec::new(),
+    }
+}
+
+fn finish(job: &Job<'_>, fresh: &Layout, rejected: &[Rejected]) -> Plan {
+    let fastest = feedback::fastest(job);
+    let layout = fastest.as_ref().map_or(*fresh, |prior| prior.layout);
+    let Request { name, runtime, worker, hardware, policy, .. } = job.request;
+    let usage = Usage::of(job, &layout);
+    Plan {
+        model: name.clone(),
+        shape: ModelShape::of(job.profile),
+        runtime: *runtime,
+        worker: *worker,
+        hardware: hardware.clone(),
+        context_tokens: job.context_tokens,
+        request_tokens: job.context_tokens.min(job.profile.max_context_tokens.unwrap_or(u64::MAX)),
+        layout,
+        streams_layers: layout.streams_layers(),
+        cached_layers: job.cached_layers(layout.draft_tokens),
+        max_cached_shards: policy.max_cached_shards,
+        device_budget_bytes: job.budgets.of(Tier::Device),
+        host_budget_bytes: job.budgets.of(Tier::Host),
+        device_bytes: usage.total(Tier::Device),
+        host_bytes: usage.total(Tier::Host),
+        explanation: explain::reasons(job, fresh, fastest.as_ref(), rejected),
+        allocations: usage.into_allocations(),
+    }
+}

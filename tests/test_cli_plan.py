@@ -1,0 +1,81 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+
+from configs import GIB, estimate, planned, write_config
+from models import write_family
+from moeplace import Plan, RunRecord, Trace, simulate
+
+TRACE = Trace(np.random.default_rng(0).random((100, 16, 64)).argsort()[..., :4], 64)
+BOX = "--device-memory '8 GiB' --host-memory 0.1t"
+
+
+@pytest.fixture
+def run(command, tmp_path):
+    write_config(tmp_path)
+    TRACE.save("trace.npz")
+    return lambda line: command(f"plan {line}")
+
+
+def test_the_report_and_the_json_agree(run):
+    status, report, errors = run(f"config.json {BOX} --trace trace.npz")
+    text = run(f"config.json {BOX} --trace trace.npz --json")[1]
+    made, fields = Plan.from_json(text), json.loads(text)
+    assert (status, errors) == (0, "")
+    assert made == planned(estimate(), 8 * GIB, 2**40 // 10, policy=None)
+    expected = simulate(TRACE, slots=made.expert_cache.device_slots)
+    assert fields["expected"]["loads_per_token"] == expected.loads_per_token
+    for words in ("[WWW", "KV cache", "estimated", f"{expected.hit_rate:.1%}", fields["command"]):
+        assert words in report
+
+
+@pytest.mark.parametrize("runtime", ["sglang", "vllm"])
+def test_an_engine_is_forecast_with_its_own_policy(run, runtime):
+    fields = json.loads(run(f". {BOX} --trace trace.npz --runtime {runtime} --json")[1])
+    resident = Plan.from_json(json.dumps(fields)).bytes_of("experts") / (12 * GIB)
+    assert fields["expected"]["hit_rate"] == pytest.approx(resident, abs=0.05)
+
+
+def test_the_command_survives_the_shell(run, tmp_path):
+    (folder := tmp_path / "it's [b]$HOME; `x`").mkdir()
+    write_family(folder)
+    report = run(f"{shlex.quote(folder.name)} {BOX} --runtime vllm --worker decode")[1]
+    words = shlex.split(report.splitlines()[-1])
+    assert words[:3] == ["vllm", "serve", str(folder)]
+    assert json.loads(words[-1])["kv_role"] == "kv_consumer"
+
+
+def test_a_policy_file_may_have_a_bom_and_a_typo_is_named(run, tmp_path):
+    (tmp_path / "p.json").write_text('{"memory_headroom_percent": 50, "sharre": 1}', "utf-8-sig")
+    status, text, errors = run(". --unified --host-memory 8GB --planner-policy p.json --json")
+    assert (status, json.loads(text)["device_budget_bytes"]) == (0, 4 * 10**9)
+    assert (errors.count("\n"), "sharre" in errors) == (1, True)
+
+
+@pytest.mark.parametrize("form", ["{0}\n{0}\n", "[{0},\n {0}]", "\ufeff{0}"])
+def test_run_records_are_read_however_they_were_joined(run, tmp_path, form):
+    earlier = planned(estimate(), 2 * GIB, 20 * GIB)
+    (tmp_path / "runs").write_text(form.format(RunRecord(earlier, 9, 1).to_json()))
+    made = Plan.from_json(run(f". {BOX} --run-records runs --json")[1])
+    assert made.expert_cache == earlier.expert_cache
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (". --device-memory 24Q", "--device-memory: '24Q' is not a size"),
+        (". --host-memory 99999999999T", "too large"),
+        (". --device-memory 0 --host-memory 1M", "missing from the host budget"),
+        (". --runtime external", "no local memory"),
+        (". --worker encode", "Unknown worker type"),
+        (". --context 0", "--context must be at least 1"),
+        (". --planner-policy trace.npz", "trace.npz: "),
+        (". --run-records config.json", "config.json: not a valid run record"),
+        ("absent.json", "absent.json: it is missing"),
+    ],
+)
+def test_a_mistake_is_one_line(run, line, cause):
+    status, output, errors = run(line)
+    assert (status, output, errors.count("\n"), cause in errors) == (2, "", 1, True)

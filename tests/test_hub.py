@@ -1,0 +1,125 @@
+"""Profiles from a stand-in for the Hub."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from configs import estimate, write_config
+from models import FAMILIES, write_family, write_gguf, write_sparse
+from moeplace import ModelProfile
+from servers import free_port, serving
+
+
+class Hub:
+    """Serves `folder` as org/m, and counts the bytes that it sends."""
+
+    def __init__(self, folder):
+        self.folder, self.sent, self.honours_ranges = folder, 0, True
+
+    def __call__(self, path, headers):
+        if "org/gated" in path:
+            return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if "org/busy" in path:
+            return 503, {}, b""
+        if "org/m/" not in path:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if path.startswith("/api/"):
+            entry = {"type": "file", "size": 1, "oid": "0"}
+            files = [entry | {"path": file.name} for file in self.folder.iterdir()]
+            return 200, {}, json.dumps(files).encode()
+        if not (file := self.folder / path.partition("/resolve/main/")[2]).exists():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        if not self.honours_ranges:
+            return 200, {}, file.read_bytes()
+        with file.open("rb") as stream:
+            body = stream.read(int(headers["Range"].partition("-")[2]) + 1)
+        self.sent += len(body)
+        return 206, {"Content-Range": f"bytes 0-{len(body) - 1}/{file.stat().st_size}"}, body
+
+
+@pytest.fixture
+def hub(tmp_path):
+    (tmp_path / "served").mkdir()
+    return Hub(tmp_path / "served")
+
+
+def load(url, home, source, prelude=""):
+    """In a new process, as the Hub's client reads its settings once. A profile, or the error."""
+    script = f"""import json, sys, moeplace; {prelude}
+try: print(json.dumps(moeplace.ModelProfile.load(sys.argv[1]).to_dict()))
+except (ImportError, ValueError) as error: print(json.dumps(str(error)))"""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": url, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
+    env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script, source], env=env, cwd=home)
+    result = json.loads(output)
+    return result if isinstance(result, str) else ModelProfile.from_dict(result)
+
+
+def from_hub(hub, source="org/m"):
+    with serving(hub) as url:
+        return load(url, hub.folder.parent, source)
+
+
+@pytest.mark.parametrize(("shards", "honours_ranges"), [(1, True), (5, True), (2, False)])
+def test_the_hub_gives_the_same_profile_as_the_files(hub, shards, honours_ranges):
+    write_family(hub.folder, FAMILIES["deepseek-v3"], shards)
+    hub.honours_ranges = honours_ranges
+    profile = from_hub(hub)
+    assert (profile, profile.name) == (ModelProfile.load(hub.folder), "org/m")
+
+
+def test_a_long_header_is_fetched_but_no_weights(hub):
+    write_config(hub.folder, num_experts=512)
+    names = [f"layers.{n}.mlp.experts.{e}.w" for n in range(16) for e in range(512)]
+    write_sparse(hub.folder / "model.safetensors", dict.fromkeys(names, ("U8", [2**20])))
+    assert from_hub(hub).total_bytes == 2**33
+    assert 2**19 < hub.sent < 2**21
+
+
+def test_a_gguf_file_is_found_or_named(hub):
+    write_gguf(hub.folder / "a.gguf", layers=2, vocabulary=30_000)
+    local = ModelProfile.load(hub.folder)
+    assert from_hub(hub) == local
+    shutil.copy(hub.folder / "a.gguf", hub.folder / "b.gguf")
+    assert "several checkpoints" in from_hub(hub)
+    assert from_hub(hub, "org/m/b.gguf") == local
+    assert "no file 'c.gguf'" in from_hub(hub, "org/m/c.gguf")
+
+
+def test_pickled_weights_give_an_estimate(hub):
+    write_config(hub.folder)
+    (hub.folder / "pytorch_model.bin").touch()
+    assert from_hub(hub) == estimate()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("org/gated", "gated: accept its terms"),
+        ("org/unknown", "no such model"),
+        ("org/busy", "answered 503"),
+        ("./org/m", "No such file"),
+    ],
+)
+def test_refusals_are_one_line_that_says_what_to_do(hub, source, message):
+    assert message in (error := from_hub(hub, source))
+    assert "\n" not in error
+
+
+def test_without_a_network_a_downloaded_copy_serves(tmp_path):
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    assert "cannot be reached" in load(nowhere, tmp_path, "org/m")
+    cached = tmp_path / "hub/models--org--m"
+    for folder in ("refs", "snapshots/abc"):
+        (cached / folder).mkdir(parents=True)
+    (cached / "refs/main").write_text("abc")
+    write_family(cached / "snapshots/abc")
+    assert load(nowhere, tmp_path, "org/m") == ModelProfile.load(cached)
+    assert "moeplace[hub]" in load(
+        nowhere, tmp_path, "org/m", "sys.modules['huggingface_hub']=None"
+    )
