@@ -10,7 +10,7 @@ unexport CONDA_PREFIX
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: build demo test bench lint format
+.PHONY: build demo test test-all bench lint format
 
 build: $(VENV)/.built
 
@@ -19,13 +19,18 @@ demo: build
 
 test: build
 	cargo test --locked -p moeplace-core
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" --ignore tests/hf
 
-bench: build
+# This installs torch, which takes several GB, and downloads a model of 2.5 GiB.
+test-all: test $(VENV)/.hf
+	"$(BIN)/pytest" tests/hf
+
+bench: $(VENV)/.hf
+	"$(BIN)/pip" install accelerate
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
-lint: build
+lint: $(VENV)/.hf
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	"$(BIN)/ruff" format --check
@@ -41,4 +46,8 @@ format: | build
 $(VENV)/.built: pyproject.toml $(RUST)
 	test -x "$(BIN)/maturin" || { $(PYTHON) -m venv "$(VENV)" && "$(BIN)/pip" install maturin; }
 	"$(BIN)/maturin" develop --quiet --release --extras dev
+	touch $@
+
+$(VENV)/.hf: $(VENV)/.built
+	"$(BIN)/maturin" develop --quiet --release --extras hf
 	touch $@

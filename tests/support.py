@@ -12,6 +12,7 @@ from moeplace import Trace
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_TRACES = Path(os.environ.get("MOEPLACE_TRACES", ROOT.parent / "shared" / "traces"))
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 POLICIES = ("predictive", "lru", "lfu", "tide", "static")
 
 
@@ -51,3 +52,10 @@ def contents(placement):
     arrays = {name: getattr(placement, name) for name in ("slots", "loads", "evicted", "unplaced")}
     plain = {name: (array.dtype, array.shape, array.tolist()) for name, array in arrays.items()}
     return plain | {"hits": placement.hits, "mode": placement.mode}
+
+
+def granite_folder():
+    """A real MoE model of 2.5 GiB. It is downloaded, unless `MOEPLACE_GRANITE` names a copy."""
+    from huggingface_hub import snapshot_download
+
+    return Path(os.environ.get("MOEPLACE_GRANITE") or snapshot_download(GRANITE))

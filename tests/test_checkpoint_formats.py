@@ -1,7 +1,6 @@
 """Checkpoints agree, byte for byte, with the packages and tools that write them."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import sys
 import gguf
 import numpy as np
 import pytest
-import safetensors
 
 from models import (
     EXPERTS,
@@ -224,22 +222,6 @@ def test_real_configs(tmp_path, model, experts, top_k):
     write_sparse(tmp_path / "model.safetensors", {"layers.0.ffn.w": ("U8", [experts, 2, 2])})
     profile = ModelProfile.load(tmp_path)
     assert (profile.num_experts, profile.top_k) == (experts, top_k)
-
-
-@pytest.mark.skipif("MOEPLACE_GRANITE" not in os.environ, reason="needs the Granite model's folder")
-def test_the_real_granite():
-    checkpoint = Checkpoint(os.environ["MOEPLACE_GRANITE"])
-    profile = checkpoint.profile
-    assert (profile.moe_layers, profile.num_experts, profile.top_k) == (list(range(24)), 32, 8)
-    with safetensors.safe_open(checkpoint.shards[0], "numpy") as file:
-
-        def expected(layer, expert):
-            names = [
-                f"model.layers.{layer}.block_sparse_moe.{n}put_linear.weight" for n in ("in", "out")
-            ]
-            return {name: file.get_slice(name)[expert] for name in names}
-
-        check_experts(checkpoint, expected, direct=True)
 
 
 def test_inspect(tmp_path):

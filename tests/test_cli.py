@@ -40,3 +40,40 @@ import moeplace
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert set(python("-c", program).stdout.split()) - {"numpy"} == {"moeplace"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("generate m", "--prompt"),
+        ("generate m --prompt ' '", "--prompt is empty"),
+        ("generate m --prompt a\udcff", "not valid text"),
+        ("generate m --prompt a --memory lots", "--memory: 'lots' is not a size"),
+        ("generate m --prompt a --memory 1G --plan p", "not allowed with"),
+        ("generate m --prompt a --plan notes.txt", "notes.txt: "),
+        ("generate m --prompt a --run-records notes.txt", "notes.txt: "),
+        ("generate m --prompt a --max-new-tokens 0", "--max-new-tokens must be at least 1"),
+        ("generate m --prompt a --temperature nan", "--temperature"),
+        ("record m", "there is no prompt"),
+        ("record m --prompt a -o absent/trace.npz", "there is no folder absent"),
+        ("record m --prompt a -o .", "it is a folder"),
+    ],
+)
+def test_a_mistake_shows_before_a_model_is_loaded(command, tmp_path, line, cause):
+    (tmp_path / "notes.txt").write_text("mine")
+    status, out, error = command(line)
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert cause in error
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_missing_extra_is_named():
+    program = """
+import sys
+sys.modules["torch"] = None
+from moeplace.cli import main
+main(["generate", "m", "--prompt", "a"])
+"""
+    run = python("-c", program)
+    assert (run.returncode, run.stderr.count("\n")) == (2, 1)
+    assert "moeplace[hf]" in run.stderr

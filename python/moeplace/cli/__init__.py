@@ -8,9 +8,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo, inspect, plan, simulate
+from moeplace.cli import demo, generate, inspect, plan, record, simulate
 
-COMMANDS = {"demo": demo, "simulate": simulate, "inspect": inspect, "plan": plan}
+COMMANDS = {
+    "demo": demo,
+    "simulate": simulate,
+    "inspect": inspect,
+    "plan": plan,
+    "generate": generate,
+    "record": record,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,6 +1,8 @@
-"""Reading the files that several commands take."""
+"""The files that several commands take."""
 
+import io
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,26 @@ def naming(path: str) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
+def read_text(path: str) -> str:
+    """UTF-8 or UTF-16, with any line endings."""
+    data = Path(path).read_bytes()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not text: save the file as UTF-8") from error
+
+
+def check_writable(path: str | Path) -> None:
+    """Before long work, so that its result is not lost."""
+    path = Path(path)
+    if path.is_dir():
+        raise ValueError(f"{path}: it is a folder; give the name of a file to write")
+    if not path.parent.is_dir():
+        raise ValueError(f"{path}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"{path}: it cannot be written")
+
+
 def load_trace(path: str, **keywords: Any) -> Trace:
     """A trace that is worth replaying. The keywords are those of `Trace.load`."""
     trace = Trace.load(path, **keywords)
@@ -31,9 +53,9 @@ def load_trace(path: str, **keywords: Any) -> Trace:
 
 def read_run_records(path: str) -> list[RunRecord]:
     """From JSON values one after another, each a record or a list of them."""
-    data, records = Path(path).read_bytes(), []
+    records = []
     with naming(path):
-        text, decoder, end = data.decode(json.detect_encoding(data)), json.JSONDecoder(), 0
+        text, decoder, end = read_text(path), json.JSONDecoder(), 0
         while rest := text[end:].lstrip():
             value, end = decoder.raw_decode(text, len(text) - len(rest))
             records += value if isinstance(value, list) else [value]

@@ -19,7 +19,7 @@ from moeplace import (
 from moeplace.cli.inputs import load_trace, naming, read_run_records
 from moeplace.cli.plan_report import print_plan
 from moeplace.planning.forecast import forecast
-from moeplace.sizes import as_bytes, as_count
+from moeplace.sizes import as_bytes, as_count, typed_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -92,13 +92,5 @@ def _generate_command(chosen: Plan) -> list[str]:
         share = AutomaticPlannerPolicy().expert_cache_share_percent
         room = getattr(chosen, f"{tier}_budget_bytes") - chosen.bytes_of("kv_cache")
         weights = max(weights, min(chosen.bytes_of("experts") * 100 // share, room))
-    memory = f"{-(-weights // 2**20)}MiB"
-    return [
-        "moeplace",
-        "generate",
-        chosen.model or "MODEL",
-        "--memory",
-        memory,
-        "--prompt",
-        "Hello",
-    ]
+    memory = typed_size(weights)
+    return ["moeplace", "generate", chosen.model or "MODEL", "--memory", memory, "--prompt", "Hi"]

@@ -11,7 +11,7 @@ from rich.progress import track
 
 from moeplace import ModelProfile, Trace, extras
 from moeplace.cli import plot
-from moeplace.cli.inputs import load_trace
+from moeplace.cli.inputs import check_writable, load_trace
 from moeplace.cli.sweep_table import print_sweep
 from moeplace.sizes import parse_size
 from moeplace.traces.errors import ShapeError
@@ -46,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.trace = arguments.trace or _take_trace_from_lists(arguments)
     if arguments.plot:
         extras.require("plot", "--plot")
+        check_writable(arguments.plot)
     policies = [_policy(name) for name in _items(arguments.policy or POLICIES)]
     intervals = [_interval(text) for text in _items(arguments.refresh_interval or ["1"])]
     model = ModelProfile.load(arguments.model) if arguments.model else None

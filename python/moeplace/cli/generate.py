@@ -1,0 +1,94 @@
+"""Run a model in less memory than it needs, and show what that cost."""
+
+import argparse
+import json
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from moeplace import RunRecord
+from moeplace.cli.inputs import check_writable, read_run_records
+from moeplace.cli.running import Runner, add_model_flags, checked_prompt
+from moeplace.sizes import format_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", required=True, metavar="TEXT")
+    add_model_flags(parser)
+    parser.add_argument("--run-records", metavar="FILE", help="add this run to it, for `plan`")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    prompt, records = checked_prompt(arguments.prompt), arguments.run_records
+    if records is not None:
+        check_writable(records)
+        # A file of anything else must not be added to.
+        if Path(records).exists():
+            read_run_records(records)
+    runner = Runner(arguments)
+
+    from moeplace import hf
+
+    if arguments.json:
+        answer = runner.answer(prompt)
+    else:
+        answer = runner.answer(prompt, lambda text: print(text, end="", flush=True))
+    stats, decoded = hf.stats(runner.model), answer.tokens - 1
+    figures = {
+        "text": answer.text,
+        "generated_tokens": answer.tokens,
+        "first_token_seconds": answer.first_token_seconds,
+        "tokens_per_second": decoded / answer.decode_seconds if decoded else None,
+        **stats.to_dict(),
+        "peak_memory_bytes": _peak_resident_bytes(),
+        "peak_device_bytes": _peak_device_bytes(runner.model.device),
+    }
+    print(json.dumps(figures) if arguments.json else _summary(figures))
+    if records is not None:
+        if not decoded:
+            raise ValueError(f"{records}: one token is too few to time, so no record was added")
+        _append(Path(records), RunRecord(stats.plan, decoded, answer.decode_seconds))
+
+
+def _summary(figures: dict[str, Any]) -> str:
+    rate, on_device = figures["tokens_per_second"], figures["peak_device_bytes"]
+    first = (
+        f"the first of {figures['generated_tokens']} took {figures['first_token_seconds']:.1f} s"
+    )
+    rows = {
+        "tokens per second": f"{rate:.2f}; {first}" if rate else first,
+        "hit rate": f"{figures['hit_rate']:.1%}, with {figures['slots']:,} slots",
+        "bytes read": format_size(figures["bytes_read"]),
+        "peak memory": f"{format_size(figures['peak_memory_bytes'])}, with Python and torch"
+        + (f"; {format_size(on_device)} on the GPU" if on_device else ""),
+    }
+    return "\n\n" + "\n".join(f"{name:19}{value}" for name, value in rows.items())
+
+
+def _append(path: Path, record: RunRecord) -> None:
+    """In the file's own encoding, and in one write, so that runs can share the file."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        before = file.read()
+        encoding = json.detect_encoding(before)
+        is_mid_line = before.decode(encoding)[-1:] not in ("", "\n")
+        line = ("\n" * is_mid_line + record.to_json() + "\n").encode(encoding)
+        file.write(line.removeprefix("".encode(encoding)))
+
+
+def _peak_resident_bytes() -> int:
+    # On Linux, getrusage also counts the process that started this one.
+    with suppress(OSError):
+        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            return int(found[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def _peak_device_bytes(device: Any) -> int | None:
+    import torch
+
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None

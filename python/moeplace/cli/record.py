@@ -1,0 +1,52 @@
+"""Record a model's routing on your prompts, for `simulate`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from moeplace.cli.inputs import check_writable, naming, read_text
+from moeplace.cli.running import Runner, add_model_flags, checked_prompt
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", action="append", default=[], metavar="TEXT", help="it may be given many times")
+    add("--prompts", metavar="FILE", help="text with a prompt on each line")
+    add("-o", "--output", default="trace.npz", metavar="FILE", help="by default %(default)s")
+    add_model_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    prompts = list(map(checked_prompt, arguments.prompt))
+    if arguments.prompts is not None:
+        with naming(arguments.prompts):
+            prompts += filter(str.strip, read_text(arguments.prompts).split("\n"))
+    if not prompts:
+        raise ValueError(
+            "there is no prompt: give --prompt TEXT, or --prompts FILE with one a line"
+        )
+    output = Path(arguments.output)
+    check_writable(output)
+    runner = Runner(arguments)
+
+    from moeplace import hf
+
+    with hf.Recorder(runner.model) as recorder:
+        try:
+            for prompt in track(prompts, "recording", console=Console(stderr=True)):
+                runner.answer(prompt)
+        finally:
+            # A recording takes long, so one that is cut short is kept too.
+            if recorder.steps:
+                recorder.trace().save(output)
+
+    trace = recorder.trace()
+    tokens, decoded = len(trace.prefill), int((~trace.prefill).sum())
+    if arguments.json:
+        counts = {"prompts": len(prompts), "tokens": tokens, "decode_tokens": decoded}
+        print(json.dumps({"trace": arguments.output} | counts))
+    else:
+        print(f"{output}: {tokens:,} tokens of {len(prompts):,} requests; {decoded:,} were decoded")

@@ -1,0 +1,14 @@
+"""Runs a transformers model with its experts in slots.
+
+It uses only moeplace's public API, so it is also a worked example for engine authors: start with
+`tiers`, then `experts`.
+"""
+
+from moeplace import extras
+
+extras.require("hf", "moeplace.hf")
+
+from moeplace.hf.loading import load  # noqa: E402
+from moeplace.hf.observing import Recorder, Stats, stats  # noqa: E402
+
+__all__ = ["Recorder", "Stats", "load", "stats"]

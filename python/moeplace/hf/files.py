@@ -1,0 +1,51 @@
+"""Where a model's files are."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from moeplace import CheckpointError, hub
+
+_INDEX = "model.safetensors.index.json"
+
+
+def read_config(source: str) -> Any:
+    """From a folder, or from the Hub without the weights. No code of the model's own is run."""
+    if Path(source).is_dir():
+        path = Path(source, "config.json")
+    elif hub.is_model_id(source) and not os.path.lexists(source):
+        with hub.explained(source):
+            path = Path(hf_hub_download(source, "config.json"))
+    else:
+        raise CheckpointError(f"{source}: it is neither a model's folder nor an id on the Hub")
+    if not path.exists():
+        raise CheckpointError(f"{path}: it is missing")
+    try:
+        fields = json.loads(path.read_bytes())
+        kind = fields["model_type"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path}: it is not JSON with a model_type: {error}") from error
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"{source}: transformers has no model of the type {kind!r}")
+    return transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+
+
+def weights_folder(source: str) -> Path:
+    """Downloads the safetensors files, if they are on the Hub."""
+    if Path(source).is_dir():
+        return Path(source)
+    with hub.explained(source):
+        patterns = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
+        return Path(snapshot_download(source, allow_patterns=patterns))
+
+
+def as_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if found not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise ValueError(f"dtype must be bfloat16, float16, float32 or float64, got {dtype!r}")
+    return found

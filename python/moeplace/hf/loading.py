@@ -1,0 +1,115 @@
+"""`load`."""
+
+import copy
+import logging
+import os
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import torch
+import transformers
+
+from moeplace import Checkpoint, Plan
+from moeplace.hf import budget, files, skeleton
+from moeplace.hf.devices import open_device
+from moeplace.hf.experts import SlottedExperts, find_router
+from moeplace.hf.layout import SlotLayout, match_parts, torch_dtype
+from moeplace.hf.memory import hold_experts, hold_other_weights
+from moeplace.hf.observing import Parts
+from moeplace.hf.sources import find_sources
+from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
+from moeplace.sizes import as_bytes
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    memory: int | str | None = None,
+    plan: Plan | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    policy: Literal["predictive", "lru", "lfu"] = "predictive",
+    prefetch: bool = True,
+) -> Any:
+    """An ordinary transformers model for inference, whose routed experts live in slots.
+
+    Its logits are those of the fully resident model with eager experts, bit for bit. `memory`, in
+    bytes or as text such as "1200MiB", caps the weights on `device`. With neither it nor a `plan`,
+    the planner decides. `device` defaults to the GPU if there is one, and `dtype` to the model's
+    own. `prefetch` loads the experts that the next layer will probably route to.
+    """
+    if memory is not None and plan is not None:
+        raise ValueError("give memory or plan, not both")
+    if not isinstance(plan, Plan | None):
+        raise TypeError(f"plan must be a Plan, got {type(plan).__name__}; see Plan.from_json")
+    if policy not in ("predictive", "lru", "lfu"):
+        raise ValueError(f"policy must be predictive, lru or lfu, got {policy!r}")
+    source, cap = os.fspath(name_or_path), None if memory is None else as_bytes("memory", memory)
+    target = open_device(_default_device(plan) if device is None else device)
+    config = files.read_config(source)
+    dtype = config.dtype if dtype in (None, "auto") else files.as_dtype(dtype)
+
+    # A model that cannot be run is refused before its weights are downloaded.
+    bones = skeleton.build(source, copy.deepcopy(config), dtype or torch.float32)
+    folder = files.weights_folder(source)
+    survey = Checkpoint(folder)
+    if dtype is None:
+        bones = skeleton.build(source, config, torch_dtype(survey.expert_layout(0)[0].dtype))
+    model = bones.model
+    sources = find_sources(model, survey.tensor_names())
+    matched = match_parts(bones, survey, sources)
+    routers = [find_router(bones, name) for name in bones.experts]
+    compute_buffers(model, target.place)
+    for module, weights in zip(bones.experts.values(), matched, strict=True):
+        for name in weights:
+            delattr(module, name)
+    others = OtherWeights(bones, survey, sources)
+
+    order = [part for weights in matched for weight in weights.values() for part in weight.parts]
+    shards = (plan or budget.POLICY).max_cached_shards
+    checkpoint = Checkpoint(folder, max_cached_shards=shards, part_order=list(dict.fromkeys(order)))
+    layouts = [
+        SlotLayout(weights, checkpoint.expert_layout(n)) for n, weights in enumerate(matched)
+    ]
+    if plan is None:
+        outside = others.size(OUTSIDE) + max(layout.scratch_bytes() for layout in layouts)
+        profile = budget.held_profile(
+            checkpoint.profile, outside, list(map(others.size, bones.layers))
+        )
+        plan = budget.plan_for(profile.replace(name=source), target.place, cap)
+    budget.check_plan(plan, checkpoint.profile)
+
+    hold_other_weights(others, bones, checkpoint, plan, target)
+    held = hold_experts(checkpoint, plan, target, policy)
+    if not prefetch or plan.streams_layers:
+        routers = [None] * len(routers)
+    experts = SlottedExperts(held.tier, [layout.over(held.slots) for layout in layouts], routers)
+    experts.install(bones)
+    model.moeplace_parts = Parts(plan, experts, held, others)
+    _finish(model, source, folder)
+    return model
+
+
+def _default_device(plan: Plan | None) -> str:
+    if plan and plan.compute_tier == "host":
+        return "cpu"
+    if plan is not None and not torch.cuda.is_available():
+        message = "the plan is for a GPU, but torch has none: the CPU stands in for it"
+        logging.getLogger("moeplace").warning(message)
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _finish(model: Any, source: str, folder: Path) -> None:
+    """The rest of what `from_pretrained` does."""
+    model.name_or_path = model.config.name_or_path = source
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    # Compiled code cannot call the pool.
+    model.generation_config.disable_compile = True
+    model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise ValueError(
+        "a model from moeplace.hf.load holds only some of its experts, so it cannot be saved"
+    )

@@ -1,0 +1,75 @@
+"""Which tensors on disk make each of a model's weights, by transformers' own renaming rules."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+
+@dataclass
+class Source:
+    """How one weight is made, or several that one conversion gives."""
+
+    targets: list[str]
+    converter: Any
+    tensors: list[tuple[str, Any]] = field(default_factory=list)
+    """Each one's name on disk, and the converter's pattern that it matches."""
+
+    def realize(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.targets[0]: read(self.tensors[0][0])}
+        converter = copy.deepcopy(self.converter)
+        for name, pattern in self.tensors:
+            converter.add_tensor(self.targets[0], name, pattern, read(name))
+        made = converter.convert(self.targets[0], model=model, config=model.config)
+        return {
+            name: value[0] if isinstance(value, list) else value for name, value in made.items()
+        }
+
+    def pieces(self) -> list[str] | None:
+        """For a weight of all experts: the names on disk that, joined in order, make the first.
+
+        None if it takes more than joining.
+        """
+        if self.converter is None:
+            return [self.tensors[0][0]]
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
+        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return None
+        first = {pattern: name for name, pattern in reversed(self.tensors)}
+        return [first[pattern] for pattern in self.converter.source_patterns if pattern in first]
+
+
+def find_sources(model: Any, names: list[str]) -> dict[str, Source]:
+    """By the name of a weight. Tensors that the model has no use for are left out."""
+    rules, wanted = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    sources: dict[str, Source] = {}
+    for name in sorted(names, key=dot_natural_key):
+        target, pattern = rename_source_key(
+            name, renamings, converters, model.base_model_prefix, wanted
+        )
+        if target not in wanted and name in wanted:
+            target, pattern = name, None
+        if target not in wanted:
+            continue
+        if target not in sources:
+            converter = by_pattern[pattern] if pattern else None
+            ends = converter.target_patterns if converter else [target]
+            source = Source([target.replace(ends[0], end) for end in ends], converter)
+            sources |= dict.fromkeys(source.targets, source)
+        sources[target].tensors.append((name, pattern))
+    return sources

@@ -1,0 +1,107 @@
+"""`moeplace generate` and `moeplace record`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+import tiny
+from moeplace import RunRecord, Trace
+from moeplace.cli.running import Runner
+
+RUN = "--device cpu --max-new-tokens 9"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.add_tokenizer(tiny.save(tmp_path_factory.mktemp("a model"), "mixtral"))
+
+
+@pytest.fixture
+def model(folder):
+    return shlex.quote(str(folder))
+
+
+def encoded(folder, text):
+    return AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
+
+
+@pytest.mark.parametrize(("flag", "seen"), [("", "Q: [b]héllo A:"), ("--raw", "[b]héllo")])
+def test_generate_prints_the_resident_models_text_then_figures(command, folder, model, flag, seen):
+    ids = encoded(folder, seen)
+    answer = tiny.resident(folder).generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
+    text = AutoTokenizer.from_pretrained(folder).decode(answer, skip_special_tokens=True)
+    line = f"generate {model} --prompt [b]héllo --memory 600K {RUN} {flag}"
+    figures = json.loads(command(f"{line} --json")[1])
+    assert (figures["text"], figures["generated_tokens"]) == (text, 9)
+    status, out, _ = command(line)
+    assert (status, out[: len(text)]) == (0, text)
+    for figure in ("tokens per second", f"{figures['hit_rate']:.1%}", "bytes read", "peak memory"):
+        assert figure in out
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_planner_learns_from_the_records_that_generate_adds(command, model, encoding):
+    line = f"generate {model} --prompt hi --memory 700K {RUN} --run-records runs.jsonl"
+    assert command(line)[0] == 0
+    record = RunRecord.from_json(Path("runs.jsonl").read_bytes())
+    Path("runs.jsonl").write_text(record.to_json(), encoding)
+    assert command(line)[0] == 0
+    assert len(Path("runs.jsonl").read_text(encoding).splitlines()) == 2
+    machine = "--device-memory 0 --host-memory 1G"
+    plan = json.loads(command(f"plan {model} {machine} --run-records runs.jsonl --json")[1])
+    assert record.generated_tokens == 8
+    assert plan["expert_cache"]["host_slots"] == record.plan.expert_cache.host_slots
+
+
+@pytest.mark.parametrize("free", ["450K", "1M", "1G"])
+def test_what_plan_prints_can_be_run(command, model, free):
+    printed = command(f"plan {model} --device-memory 0 --host-memory {free} --context 32 --json")[1]
+    plan = json.loads(printed)
+    Path("plan.json").write_text(printed)
+    slots = plan["expert_cache"]["host_slots"] if plan["expert_cache"] else 32
+    for line in (
+        plan["command"][len("moeplace ") :],
+        f"generate {model} --plan plan.json --prompt a",
+    ):
+        assert json.loads(command(f"{line} {RUN} --json")[1])["slots"] == slots
+
+
+def test_record_writes_the_routers_choices_for_simulate(command, folder, model):
+    Path("prompts.txt").write_text("two\r\n\r\nthree\r\n", "utf-8-sig")
+    assert command(f"record {model} --prompt one! --prompts prompts.txt --raw {RUN}")[0] == 0
+    trace = Trace.load("trace.npz")
+    assert np.bincount(trace.request[trace.prefill]).tolist() == [4, 3, 5]
+    assert np.bincount(trace.request[~trace.prefill]).tolist() == [8, 8, 8]
+    whole, chosen = tiny.resident(folder), []
+    for layer in whole.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, out: chosen.append(out[2].numpy()))
+    whole(encoded(folder, "one!"))
+    assert np.array_equal(trace.experts[:4], np.stack(chosen, axis=1))
+    assert command("simulate trace.npz")[0] == 0
+
+
+def test_an_interrupted_recording_is_kept(command, model, monkeypatch):
+    def answer(runner, prompt, original=Runner.answer):
+        if prompt == "second":
+            raise KeyboardInterrupt
+        return original(runner, prompt)
+
+    monkeypatch.setattr(Runner, "answer", answer)
+    assert command(f"record {model} --prompt first --prompt second -o t.npz {RUN}")[0] == 130
+    assert Trace.load("t.npz").decode_only().num_tokens == 8
+
+
+def test_mistakes_that_show_once_the_model_is_read(command, model, saved):
+    for line, cause in [
+        (f"{model} --memory 1K", "the least that works"),
+        (f"{model} --device gpu", "device must be"),
+        (f"{saved('mixtral')}", "no tokenizer"),
+        ("./absent", "neither a model's folder"),
+    ]:
+        status, out, error = command(f"generate {line} --prompt hi")
+        assert (status, out, error.count("\n")) == (2, "", 1)
+        assert cause in error

@@ -1,0 +1,141 @@
+"""What is refused, and what happens when a generation is cut off."""
+
+import json
+import random
+import re
+import shutil
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import moeplace
+import tiny
+from moeplace import CheckpointError, Hardware, PlanError, hf
+from tiny import logits, planned, resident, room
+
+WAYS = {
+    "slots": lambda folder: {"memory": room(folder, 6)},
+    "streamed layers": lambda folder: {"memory": room(folder, 0)},
+    "two tiers": lambda folder: {"plan": planned(folder, room(folder, 7), 300_000)},
+}
+
+
+@contextmanager
+def interrupted_after(seconds):
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_after_a_read_error_the_output_is_right(saved, tmp_path, way):
+    folder = shutil.copytree(saved("mixtral"), tmp_path / "model")
+    file, expected = folder / "model.safetensors", logits(resident(saved("mixtral")))
+    model, whole = hf.load(folder, device="cpu", **WAYS[way](folder)), file.read_bytes()
+    for length in (len(whole) // 2, len(whole) * 3 // 4):
+        file.write_bytes(whole[:length])
+        with pytest.raises((OSError, CheckpointError), match=r"model\.safetensors"):
+            logits(model)
+        file.write_bytes(whole)
+        assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("way", WAYS)
+def test_after_ctrl_c_at_any_moment_the_output_is_right(saved, way):
+    folder, moments = saved("mixtral"), random.Random(0)
+    model = hf.load(folder, device="cpu", **WAYS[way](folder))
+    expected, stops = logits(resident(folder), steps=3), 0
+    for _ in range(30):
+        try:
+            with interrupted_after(moments.uniform(0.002, 0.04)):
+                logits(model, steps=50)
+        except KeyboardInterrupt:
+            stops += 1
+        assert torch.equal(logits(model, steps=3), expected)
+    # Python drops an interrupt that comes inside a finalizer.
+    assert stops >= 20
+
+
+def test_a_cap_that_is_too_small_names_the_least_that_works(saved):
+    folder = saved("granitemoe")
+    with pytest.raises(PlanError, match="memory is too small") as refusal:
+        hf.load(folder, memory="1KiB", device="cpu")
+    least, typed = re.search(r"(\d+) bytes \((\w+)\)", str(refusal.value)).groups()
+    for memory in (int(least), typed):
+        model = hf.load(folder, memory=memory, device="cpu")
+        assert torch.equal(logits(model), logits(resident(folder)))
+    with pytest.raises(PlanError, match=least):
+        hf.load(folder, memory=int(least) - 1, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("llama4_text", {}, "Llama4ForCausalLM.*experts interface"),
+        ("llama", {}, "LlamaForCausalLM.*dense"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "GptOss.*quantised"),
+        ("mixtral", {"model_type": "unheard_of"}, "no model of the type 'unheard_of'"),
+    ],
+)
+def test_a_model_is_refused_by_name_before_its_weights_are_needed(
+    saved, tmp_path, family, changes, cause
+):
+    config = json.loads((saved(family) / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(ValueError, match=cause):
+        hf.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"memory": "lots"}, "memory: 'lots' is not a size"),
+        ({"memory": -1}, "memory must be at least 0"),
+        ({"memory": True}, "memory must be a whole number"),
+        ({"device": "tpu"}, "device must be"),
+        ({"device": "cuda:99"}, "torch sees"),
+        ({"dtype": "int8"}, "dtype must be"),
+        ({"policy": "tide"}, "policy must be"),
+        ({"plan": "plan.json"}, "plan must be a Plan"),
+    ],
+)
+def test_bad_arguments(saved, keywords, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        hf.load(saved("mixtral"), **keywords)
+
+
+def test_plans_for_something_else(saved):
+    folder, box = saved("mixtral"), Hardware(device_free_bytes="1G", host_free_bytes="1G")
+    with pytest.raises(ValueError, match="another model"):
+        hf.load(folder, plan=planned(saved("glm4_moe"), 0, 2**30))
+    with pytest.raises(ValueError, match="for vllm"):
+        hf.load(folder, plan=moeplace.plan(folder, hardware=box, runtime="vllm"))
+    with pytest.raises(ValueError, match="not both"):
+        hf.load(folder, plan=planned(folder, 0, 2**30), memory="1G")
+
+
+def test_weights_that_are_missing_or_misshapen(tmp_path):
+    file = tiny.save(tmp_path, "olmoe") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {"model.norm.weight": torch.ones(3)}, file)
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight has the shape \(3,\)"):
+        hf.load(tmp_path)
+    del tensors["model.norm.weight"]
+    save_file(tensors, file)
+    with pytest.raises(CheckpointError, match=r"no tensor for model\.norm\.weight"):
+        hf.load(tmp_path)
+
+
+def test_only_its_own_models_have_stats_and_they_are_not_saved(saved, tmp_path):
+    with pytest.raises(TypeError, match="must come from"):
+        hf.stats(resident(saved("olmoe")))
+    with pytest.raises(ValueError, match="cannot be saved"):
+        hf.load(saved("olmoe")).save_pretrained(tmp_path)
