@@ -34,7 +34,7 @@ def test_generate_prints_the_resident_models_text_then_figures(command, folder, 
     ids = encoded(folder, seen)
     answer = tiny.resident(folder).generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
     text = AutoTokenizer.from_pretrained(folder).decode(answer, skip_special_tokens=True)
-    line = f"generate {model} --prompt [b]héllo --memory 600K {RUN} {flag}"
+    line = f"generate {model} --prompt [b]héllo --memory 350K {RUN} {flag}"
     figures = json.loads(command(f"{line} --json")[1])
     assert (figures["text"], figures["generated_tokens"]) == (text, 9)
     status, out, _ = command(line)
@@ -45,7 +45,7 @@ def test_generate_prints_the_resident_models_text_then_figures(command, folder, 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_planner_learns_from_the_records_that_generate_adds(command, model, encoding):
-    line = f"generate {model} --prompt hi --memory 700K {RUN} --run-records runs.jsonl"
+    line = f"generate {model} --prompt hi --memory 400K {RUN} --run-records runs.jsonl"
     assert command(line)[0] == 0
     record = RunRecord.from_json(Path("runs.jsonl").read_bytes())
     Path("runs.jsonl").write_text(record.to_json(), encoding)
@@ -57,7 +57,7 @@ def test_the_planner_learns_from_the_records_that_generate_adds(command, model, 
     assert plan["expert_cache"]["host_slots"] == record.plan.expert_cache.host_slots
 
 
-@pytest.mark.parametrize("free", ["450K", "1M", "1G"])
+@pytest.mark.parametrize("free", ["300K", "600K", "1G"])
 def test_what_plan_prints_can_be_run(command, model, free):
     printed = command(f"plan {model} --device-memory 0 --host-memory {free} --context 32 --json")[1]
     plan = json.loads(printed)

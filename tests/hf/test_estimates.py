@@ -18,5 +18,5 @@ def test_within_one_percent_at_full_size(family, tmp_path):
         model = transformers.AutoModelForCausalLM.from_config(config)
     profile = ModelProfile.load(tmp_path / "config.json")
     # transformers makes no MTP layers.
-    mtp = profile.mtp_bytes + sum(profile.to_dict()["mtp_expert_bytes"]) * profile.num_experts
-    assert profile.total_bytes - mtp == pytest.approx(2 * model.num_parameters(), rel=0.01)
+    size = profile.total_bytes - profile.mtp_bytes
+    assert size == pytest.approx(2 * model.num_parameters(), rel=0.01)

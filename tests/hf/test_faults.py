@@ -19,7 +19,7 @@ from tiny import logits, planned, resident, room
 WAYS = {
     "slots": lambda folder: {"memory": room(folder, 6)},
     "streamed layers": lambda folder: {"memory": room(folder, 0)},
-    "two tiers": lambda folder: {"plan": planned(folder, room(folder, 7), 300_000)},
+    "two tiers": lambda folder: {"plan": planned(folder, room(folder, 7), 150_000)},
 }
 
 
@@ -41,10 +41,26 @@ def test_after_a_read_error_the_output_is_right(saved, tmp_path, way):
     model, whole = hf.load(folder, device="cpu", **WAYS[way](folder)), file.read_bytes()
     for length in (len(whole) // 2, len(whole) * 3 // 4):
         file.write_bytes(whole[:length])
-        with pytest.raises((OSError, CheckpointError), match=r"model\.safetensors"):
-            logits(model)
+        for _ in range(2):
+            with pytest.raises(CheckpointError, match=r"model\.safetensors"):
+                logits(model)
         file.write_bytes(whole)
         assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_versions_of_the_files_are_never_mixed(saved, tmp_path, way):
+    folder = shutil.copytree(saved("mixtral"), tmp_path / "model")
+    file, model = folder / "model.safetensors", hf.load(folder, device="cpu", **WAYS[way](folder))
+    logits(model)
+    save_file({name: -tensor for name, tensor in load_file(file).items()}, file)
+    with pytest.raises(CheckpointError, match="since the checkpoint was opened"):
+        logits(model)
+    assert torch.equal(logits(model), logits(resident(folder)))
+    tiny.save(folder, "mixtral", intermediate_size=16)
+    for cause in ("model.safetensors", "another model"):
+        with pytest.raises(CheckpointError, match=cause):
+            logits(model)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -1,6 +1,7 @@
 """The logits are those of the fully resident model with eager experts, bit for bit."""
 
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -128,6 +129,14 @@ def test_shards_that_split_experts_and_are_in_no_order(tmp_path, fused):
 def test_tied_weights_are_held_once(saved):
     model = hf.load(saved("granitemoe"), device="cpu")
     assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_dropping_a_model_frees_its_slots_at_once(saved):
+    model = hf.load(saved("mixtral"), memory=room(saved("mixtral"), 8), device="cpu")
+    logits(model)
+    slots = weakref.ref(model.moeplace_parts.memory.slots)
+    del model
+    assert slots() is None
 
 
 def test_a_pass_with_gradients_on_is_right_and_backward_is_refused(saved):

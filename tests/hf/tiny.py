@@ -13,7 +13,7 @@ LAYERS, EXPERTS, TOP_K, VOCABULARY = 4, 8, 3, 260
 COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
-    "intermediate_size": 96,
+    "intermediate_size": 32,
     "num_hidden_layers": LAYERS,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
@@ -24,8 +24,8 @@ COMMON = {
     "eos_token_id": None,
 }
 LOCAL = {"num_local_experts": EXPERTS}
-QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": 96}
-DEEPSEEK = {"n_routed_experts": EXPERTS, "moe_intermediate_size": 96, "first_k_dense_replace": 1}
+QWEN = {"num_experts": EXPERTS, "moe_intermediate_size": 32}
+DEEPSEEK = {"n_routed_experts": EXPERTS, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 DEEPSEEK |= {"n_group": 2, "topk_group": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 LINEAR = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
@@ -40,7 +40,7 @@ FAMILIES = {
     "gpt_oss": LOCAL | {"head_dim": 16, "sliding_window": 8, "max_position_embeddings": 131072},
     "granitemoe": LOCAL | {"tie_word_embeddings": True},
 }
-UNSUPPORTED = {"llama4_text": LOCAL | {"head_dim": 16, "intermediate_size_mlp": 96}, "llama": {}}
+UNSUPPORTED = {"llama4_text": LOCAL | {"head_dim": 16, "intermediate_size_mlp": 32}, "llama": {}}
 
 
 def save(folder, family, *, dtype=torch.bfloat16, saving=None, **changes):
@@ -91,10 +91,10 @@ def logits(model, batch=1, length=12, steps=6):
 
 
 def room(folder, slots):
-    """Bytes for the other weights, and about this many slots."""
+    """Bytes for the other weights, for staging, and for this many slots."""
     profile = ModelProfile.load(folder)
     experts = sum(profile.expert_bytes) * profile.num_experts
-    return profile.total_bytes - experts + slots * profile.slot_bytes + 4096
+    return profile.total_bytes - experts + (TOP_K + slots) * profile.slot_bytes + 4096
 
 
 def planned(folder, device, host, *, unified=False, window=1, **keywords):

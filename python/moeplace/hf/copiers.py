@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
-from moeplace import Checkpoint
 from moeplace.hf.devices import Device, Fence
+from moeplace.hf.reader import Reader
 from moeplace.hf.tiers import Rows, Tier
 from moeplace.hf.workers import Workers
 
@@ -17,21 +17,15 @@ _READS_AT_ONCE = 2
 class DiskCopier:
     """Reads each expert by itself, so that it can be used as soon as it is there."""
 
-    def __init__(self, checkpoint: Checkpoint, slots: torch.Tensor, direct: bool) -> None:
-        self._checkpoint, self._slots, self._direct = checkpoint, slots.numpy(), direct
-        self._expert_bytes = checkpoint.profile.expert_bytes
+    def __init__(self, reader: Reader, slots: torch.Tensor) -> None:
+        self._read, self._slots = reader.expert, slots.numpy()
         self._workers = Workers(_READS_AT_ONCE)
-        self.bytes_read = 0
 
     def start(self, loads: Rows, prefill: bool) -> list[Future[None]]:
-        self.bytes_read += len(loads) * self._expert_bytes[loads[0, 0]]
-        return [self._workers.submit(self._read, load) for load in loads[:, None]]
+        return [self._workers.submit(self._read, load, self._slots) for load in loads[:, None]]
 
     def stop(self) -> None:
         self._workers.stop()
-
-    def _read(self, load: Rows) -> None:
-        self._checkpoint.read_into(load, self._slots, direct=self._direct)
 
 
 class UploadCopier:

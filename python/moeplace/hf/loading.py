@@ -1,6 +1,7 @@
 """`load`."""
 
 import copy
+import functools
 import logging
 import os
 from pathlib import Path
@@ -14,8 +15,9 @@ from moeplace.hf import budget, files, skeleton
 from moeplace.hf.devices import open_device
 from moeplace.hf.experts import SlottedExperts, find_router
 from moeplace.hf.layout import SlotLayout, match_parts, torch_dtype
-from moeplace.hf.memory import hold_experts, hold_other_weights
+from moeplace.hf.memory import Memory
 from moeplace.hf.observing import Parts
+from moeplace.hf.reader import Reader
 from moeplace.hf.sources import find_sources
 from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
 from moeplace.sizes import as_bytes
@@ -66,8 +68,13 @@ def load(
     others = OtherWeights(bones, survey, sources)
 
     order = [part for weights in matched for weight in weights.values() for part in weight.parts]
-    shards = (plan or budget.POLICY).max_cached_shards
-    checkpoint = Checkpoint(folder, max_cached_shards=shards, part_order=list(dict.fromkeys(order)))
+    open_checkpoint = functools.partial(
+        Checkpoint,
+        folder.absolute(),
+        max_cached_shards=(plan or budget.POLICY).max_cached_shards,
+        part_order=list(dict.fromkeys(order)),
+    )
+    checkpoint = open_checkpoint()
     layouts = [
         SlotLayout(weights, checkpoint.expert_layout(n)) for n, weights in enumerate(matched)
     ]
@@ -79,13 +86,15 @@ def load(
         plan = budget.plan_for(profile.replace(name=source), target.place, cap)
     budget.check_plan(plan, checkpoint.profile)
 
-    hold_other_weights(others, bones, checkpoint, plan, target)
-    held = hold_experts(checkpoint, plan, target, policy)
+    # What the plan leaves on disk must not fill the page cache instead.
+    reader = Reader(checkpoint, open_checkpoint, direct=plan.residency == "dense_disk_stream")
+    held = Memory(plan, target, reader, others, bones.layers, policy)
     if not prefetch or plan.streams_layers:
         routers = [None] * len(routers)
     experts = SlottedExperts(held.tier, [layout.over(held.slots) for layout in layouts], routers)
     experts.install(bones)
-    model.moeplace_parts = Parts(plan, experts, held, others)
+    model.register_forward_pre_hook(lambda *_: held.recover())
+    model.moeplace_parts = Parts(held, experts)
     _finish(model, source, folder)
     return model
 

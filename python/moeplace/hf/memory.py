@@ -1,72 +1,85 @@
-"""Lays out memory as a plan says."""
+"""Holds a model's weights as a plan says."""
 
 import functools
-from dataclasses import dataclass
 
-from torch import Tensor
+from torch import nn
 
-from moeplace import Checkpoint, ExpertPool, Plan
+from moeplace import ExpertPool, Plan
 from moeplace.hf.copiers import DiskCopier, UploadCopier
 from moeplace.hf.devices import Device
-from moeplace.hf.skeleton import Skeleton
+from moeplace.hf.reader import Reader
 from moeplace.hf.tiers import Tier
-from moeplace.hf.weights import OUTSIDE, OtherWeights
+from moeplace.hf.weights import OUTSIDE, OtherWeights, Values
 from moeplace.hf.window import LayerWindow
 
 
-@dataclass
-class ExpertMemory:
-    tier: Tier
-    """Where the model computes."""
-    slots: Tensor
-    reader: DiskCopier
-    host_pool: ExpertPool | None = None
-    """Between `tier` and `reader`."""
+class Memory:
+    """The experts' tiers, and the other weights."""
 
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        reader: Reader,
+        others: OtherWeights,
+        layers: dict[str, nn.Module],
+        policy: str,
+    ) -> None:
+        self.plan, self.reader = plan, reader
+        self._device, self._others, self._layers = device, others, list(layers)
+        self._layers_in_host: dict[str, Values] = {}
+        if plan.streams_layers:
+            from_disk = functools.partial(others.read, reader)
+            fetch = from_disk if plan.layers_on_disk else self._layers_in_host.__getitem__
+            LayerWindow(others, layers, plan.layer_window, fetch, device)
+        self._read_others()
 
-def hold_experts(checkpoint: Checkpoint, plan: Plan, device: Device, policy: str) -> ExpertMemory:
-    profile = checkpoint.profile
-    layers, experts, slot_bytes = len(profile.moe_layers), profile.num_experts, profile.slot_bytes
+        fast_bytes, host_bytes = self._expert_room()
+        fast, count = self._pool(fast_bytes, policy)
+        self.slots = device.slots(count, reader.profile.slot_bytes)
+        self.host: Tier | None = None
+        """Between a GPU and the disk."""
+        if device.place.type == "cpu" and not host_bytes:
+            self.tier = Tier(fast, DiskCopier(reader, self.slots))
+            return
+        # The host sees only the device's misses, in which there is little to predict.
+        slow, count = self._pool(host_bytes, "lru")
+        host_slots = device.host_slots(count, reader.profile.slot_bytes)
+        self.host = Tier(slow, DiskCopier(reader, host_slots))
+        self.tier = Tier(fast, UploadCopier(self.host, host_slots, device, self.slots))
 
-    def pool(room: int, policy: str) -> tuple[ExpertPool, int]:
-        # From bytes, as a plan from an estimate may have guessed a slot's size wrong. Without
-        # slots, the plan has room for one expert in passing.
-        count = max(min(room // slot_bytes, layers * experts), 1)
+    def recover(self) -> None:
+        """Before each pass: starts afresh if a read has failed."""
+        self.reader.recover(self._read_again)
+
+    def _read_again(self) -> None:
+        for tier in filter(None, (self.tier, self.host)):
+            tier.reset()
+        self._read_others()
+
+    def _read_others(self) -> None:
+        plan, others, place = self.plan, self._others, self._device.place
+        for group in [OUTSIDE, *([] if plan.layers_on_disk else self._layers)]:
+            values = others.read(self.reader, group)
+            if plan.streams_layers and group != OUTSIDE:
+                self._layers_in_host[group] = values
+            else:
+                others.attach({name: value.to(place) for name, value in values.items()})
+
+    def _expert_room(self) -> tuple[int, int]:
+        """Bytes where the model computes, and in a host's tier below that."""
+        cache, profile = self.plan.expert_cache, self.reader.profile
+        if cache is None:
+            return len(profile.moe_layers) * profile.num_experts * profile.slot_bytes, 0
+        if self.plan.compute_tier == "host":
+            return cache.host_bytes, 0
+        return cache.device_bytes, cache.host_bytes
+
+    def _pool(self, room: int, policy: str) -> tuple[ExpertPool, int]:
+        """Sized by bytes, as a plan from an estimate may have guessed a slot's size wrong. A plan
+        without slots has room for one expert in passing.
+        """
+        profile = self.reader.profile
+        layers, experts = len(profile.moe_layers), profile.num_experts
+        count = max(min(room // profile.slot_bytes, layers * experts), 1)
         return ExpertPool(layers, experts, slots=count, policy=policy), count
-
-    cache, is_on_device = plan.expert_cache, plan.compute_tier == "device"
-    if cache is None:
-        fast_room, host_room = layers * experts * slot_bytes, 0
-    elif is_on_device:
-        fast_room, host_room = cache.device_bytes, cache.host_bytes
-    else:
-        fast_room, host_room = cache.host_bytes, 0
-
-    fast, count = pool(fast_room, policy)
-    slots = device.slots(count, slot_bytes)
-    if device.place.type == "cpu" and not host_room:
-        reader = DiskCopier(checkpoint, slots, _is_direct(plan))
-        return ExpertMemory(Tier(fast, reader), slots, reader)
-    # The host sees only the device's misses, in which there is little to predict.
-    host, count = pool(host_room, "lru")
-    host_slots = device.host_slots(count, slot_bytes)
-    reader = DiskCopier(checkpoint, host_slots, _is_direct(plan))
-    uploader = UploadCopier(Tier(host, reader), host_slots, device, slots)
-    return ExpertMemory(Tier(fast, uploader), slots, reader, host)
-
-
-def hold_other_weights(
-    weights: OtherWeights, skeleton: Skeleton, checkpoint: Checkpoint, plan: Plan, device: Device
-) -> None:
-    read = functools.partial(weights.read, checkpoint, direct=_is_direct(plan))
-    for group in [OUTSIDE, *([] if plan.streams_layers else skeleton.layers)]:
-        weights.attach({name: value.to(device.place) for name, value in read(group).items()})
-    if plan.streams_layers:
-        in_host = {} if plan.layers_on_disk else {name: read(name) for name in skeleton.layers}
-        fetch = in_host.__getitem__ if in_host else read
-        LayerWindow(weights, skeleton.layers, plan.layer_window, fetch, device)
-
-
-def _is_direct(plan: Plan) -> bool:
-    """What the plan leaves on disk must not fill the page cache instead."""
-    return plan.residency == "dense_disk_stream"

@@ -8,18 +8,15 @@ from numpy.typing import NDArray
 
 from moeplace import Plan, PoolStats, Trace
 from moeplace.hf.experts import SlottedExperts
-from moeplace.hf.memory import ExpertMemory
-from moeplace.hf.weights import OtherWeights
+from moeplace.hf.memory import Memory
 
 
 @dataclass
 class Parts:
     """What `load` adds to a model."""
 
-    plan: Plan
+    memory: Memory
     experts: SlottedExperts
-    memory: ExpertMemory
-    others: OtherWeights
 
 
 def _parts(model: Any) -> Parts:
@@ -53,20 +50,19 @@ class Stats:
 
 def stats(model: Any) -> Stats:
     """A snapshot of what a model from `load` has done."""
-    parts = _parts(model)
-    pool, host_pool = parts.memory.tier.pool, parts.memory.host_pool
-    counts = pool.stats()
+    memory = _parts(model).memory
+    counts = memory.tier.pool.stats()
     return Stats(
         hits=counts.hits,
         loads=counts.loads,
         prefetch_loads=counts.prefetch_loads,
         prefetch_hits=counts.prefetch_hits,
         hit_rate=counts.hits / max(counts.hits + counts.loads, 1),
-        bytes_read=parts.memory.reader.bytes_read + parts.others.bytes_read,
-        slots=len(parts.memory.slots),
+        bytes_read=memory.reader.bytes_read,
+        slots=len(memory.slots),
         pool=counts,
-        host_pool=host_pool and host_pool.stats(),
-        plan=parts.plan,
+        host_pool=memory.host.pool.stats() if memory.host else None,
+        plan=memory.plan,
     )
 
 

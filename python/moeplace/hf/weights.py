@@ -1,6 +1,7 @@
 """The weights other than routed experts."""
 
 import re
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from moeplace import Checkpoint, CheckpointError
-from moeplace.hf.layout import torch_dtype
+from moeplace.hf.reader import Reader
 from moeplace.hf.skeleton import Skeleton, layer_of
 from moeplace.hf.sources import Source
 
@@ -24,12 +25,13 @@ class OtherWeights:
     def __init__(
         self, skeleton: Skeleton, checkpoint: Checkpoint, sources: dict[str, Source]
     ) -> None:
-        self._model, self._sources, self._name = skeleton.model, sources, checkpoint.profile.name
+        # The model holds this. Without a cycle, dropping the model frees its memory at once.
+        self._model = weakref.proxy(skeleton.model)
+        self._sources, self._name = sources, checkpoint.profile.name
         self._groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         """By layer and name: a meta tensor with the weight's shape and type."""
         self._held: Values = {}
         """By name: the model's own tensor, whose data comes and goes."""
-        self.bytes_read = 0
 
         aliases: dict[int, list[str]] = defaultdict(list)
         state = self._model.state_dict(keep_vars=True)
@@ -52,20 +54,12 @@ class OtherWeights:
     def size(self, group: str) -> int:
         return sum(wanted.nbytes for wanted in self._groups[group].values())
 
-    def read(self, checkpoint: Checkpoint, group: str, direct: bool) -> Values:
+    def read(self, reader: Reader, group: str) -> Values:
         """A group's values, in host memory."""
-
-        def read_one(name: str) -> Tensor:
-            view = checkpoint.tensor(name)
-            raw = torch.empty(view.nbytes, dtype=torch.uint8)
-            checkpoint.read_tensor(name, raw.numpy(), direct=direct)
-            self.bytes_read += view.nbytes
-            return raw.view(torch_dtype(view.dtype)).view(view.shape)
-
         values: Values = {}
         for name, wanted in self._groups[group].items():
             if name not in values:
-                values |= self._sources[name].realize(self._model, read_one)
+                values |= self._sources[name].realize(self._model, reader.tensor)
             if values[name].shape != wanted.shape:
                 raise CheckpointError(
                     f"{self._name}: {name} has the shape {tuple(values[name].shape)}, but its "
