@@ -10,6 +10,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -56,41 +57,55 @@ def direct_rate(path, threads):
     return size / (time.perf_counter() - start)
 
 
+def ask(process, line):
+    print(line, file=process.stdin, flush=True)
+    return process.stdout.readline()
+
+
+def generate(processes, prompt):
+    """By side: the figures of each token. The sides take turns, as the machine's speed drifts."""
+    counts = {name: SLOW_TOKENS if name in SLOW else TOKENS for name in processes}
+    passes = defaultdict(list)
+    for name, process in processes.items():
+        print(json.dumps([prompt, counts[name]]), file=process.stdin, flush=True)
+    for _ in range(TOKENS):
+        for name, process in processes.items():
+            if len(passes[name]) < counts[name]:
+                time.sleep(0.02)  # The last side's threads spin for a moment after its turn.
+                passes[name].append(json.loads(ask(process, "go")))
+    assert all(ask(process, "end") == "ended\n" for process in processes.values())
+    return passes
+
+
 def test_generation(report, tmp_path):
-    """The sides take turns, a prompt at a time, so that a machine that drifts treats all alike."""
     folder, program = granite_folder(), Path(__file__).with_name("generation_side.py")
-    runs, disk = defaultdict(list), []
+    runs, disk, processes, imported = [], [], {}, {}
     with ExitStack() as stack:
-        processes = {}
         for name, side in SIDES.items():
             command = [sys.executable, program, folder, json.dumps(side), tmp_path]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             processes[name] = stack.enter_context(subprocess.Popen(command, **pipes))
-            assert processes[name].stdout.readline() == "loaded\n"
+            imported[name] = float(processes[name].stdout.readline())
         for prompt in PROMPTS:
             disk.append(max(direct_rate(folder / "model.safetensors", n) for n in (1, 8)))
-            for name, process in processes.items():
-                request = json.dumps([prompt, SLOW_TOKENS if name in SLOW else TOKENS])
-                print(request, file=process.stdin, flush=True)
-                runs[name].append(json.loads(process.stdout.readline()))
+            runs.append(generate(processes, prompt))
 
-    def total(name, figure):
-        return sum(run[figure] for run in runs[name])
+    def mean(name, figure, tokens=slice(1, None)):
+        return fmean(token[figure] for run in runs for token in run[name][tokens])
 
-    rates = {name: total(name, "tokens") / total(name, "seconds") for name in SIDES}
-    disk_rate = sum(disk) / len(disk)
-    ceiling = min(rates["resident"], disk_rate / LRU_BYTES)
-    for name in SIDES:
-        is_ours = "memory" in SIDES[name]
-        for run, resident in zip(runs[name], runs["resident"], strict=True):
-            assert not is_ours or run["ids"] == resident["ids"][: len(run["ids"])]
+    rates = {name: 1 / mean(name, "seconds") for name in SIDES}
+    ceiling = min(rates["resident"], fmean(disk) / LRU_BYTES)
+    for name, side in SIDES.items():
+        is_ours = "memory" in side
+        for run in runs if is_ours else []:
+            assert all(a["id"] == b["id"] for a, b in zip(run[name], run["resident"], strict=False))
         report(
-            f"Generation; the disk reads {disk_rate / 1e6:.0f} MB/s, the ceiling is {ceiling:.2f}",
+            f"Generation; disk {fmean(disk) / 1e6:.0f} MB/s, ceiling {ceiling:.2f}",
             side=name,
             tokens_a_second=f"{rates[name]:.2f}",
             of_the_ceiling=f"{rates[name] / ceiling:.2f}",
             against_accelerate=f"{rates[name] / rates['accelerate']:.1f}x",
-            first_token=f"{total(name, 'first_seconds') / len(PROMPTS):.1f} s",
-            MB_a_token=f"{total(name, 'bytes') / total(name, 'tokens') / 1e6:.0f}" * is_ours,
-            peak_MiB=f"{runs[name][-1]['mib']:,.0f}" * is_ours,
+            first_token=f"{mean(name, 'seconds', slice(1)):.1f} s",
+            MB_a_token=f"{mean(name, 'bytes') / 1e6:.0f}" * is_ours,
+            peak_MiB=f"{runs[-1][name][-1]['mib'] - imported[name]:,.0f}" * is_ours,
         )

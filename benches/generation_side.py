@@ -1,6 +1,6 @@
 """One side of `bench_generation`, in a process of its own so that its memory is its own.
 
-It loads a model as its argument says, then answers each prompt on stdin with a line of figures.
+It loads a model as its argument says, then generates for each prompt on stdin, a token for each line.
 """
 
 import json
@@ -10,8 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, GraniteMoeForCausalLM
 
 from moeplace import hf
 
@@ -30,10 +29,10 @@ def empty_page_cache(*folders):
 
 def load(folder, scratch, side):
     if side.pop("resident", False):
-        model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+        model = GraniteMoeForCausalLM.from_pretrained(folder, experts_implementation="eager")
     elif cap := side.pop("accelerate", None):
         offload = {"device_map": "auto", "max_memory": {"cpu": cap}, "offload_folder": scratch}
-        model = AutoModelForCausalLM.from_pretrained(folder, **offload, **side)
+        model = GraniteMoeForCausalLM.from_pretrained(folder, **offload, **side)
     else:
         return hf.load(folder, device="cpu", **side)
     # Weights that stay mapped would keep their pages in the cache, for the other sides to find.
@@ -42,48 +41,42 @@ def load(folder, scratch, side):
     return model
 
 
-class Clock:
-    """A streamer that times each pass, and empties the page cache between them, off the clock."""
+class Turns:
+    """A streamer that times each pass, and lets it begin only when a line comes on stdin."""
 
     def __init__(self, model, folders):
-        self.model, self.folders = model, folders
-        self.seconds, self.bytes_read, self.start = [], [], None
+        self.model, self.folders, self.start = model, folders, None
 
-    def put(self, _):
+    def put(self, ids):
         if self.start:
-            self.seconds.append(time.perf_counter() - self.start)
-            is_ours = hasattr(self.model, "moeplace_parts")
-            self.bytes_read.append(hf.stats(self.model).bytes_read if is_ours else 0)
+            seconds = time.perf_counter() - self.start
+            figures = {"id": ids.item(), "seconds": seconds, "mib": mib("VmHWM")}
+            print(json.dumps(figures | {"bytes": self.bytes_read() - self.before}), flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
         empty_page_cache(*self.folders)
-        self.start = time.perf_counter()
+        self.before, self.start = self.bytes_read(), time.perf_counter()
+
+    def bytes_read(self):
+        return hf.stats(self.model).bytes_read if hasattr(self.model, "moeplace_parts") else 0
 
     def end(self):
         pass
 
 
 def main(folder, side, scratch):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    before = mib("VmRSS")
+    tokenizer, imported = AutoTokenizer.from_pretrained(folder), mib("VmRSS")
     model = load(folder, scratch, side)
-    print("loaded", flush=True)
-    for line in sys.stdin:
+    print(imported, flush=True)
+    while line := sys.stdin.readline():
         prompt, tokens = json.loads(line)
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         )
-        clock = Clock(model, [folder, scratch])
-        with torch.no_grad():
-            ids = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=clock)
-        figures = {
-            "ids": ids[0].tolist(),
-            "first_seconds": clock.seconds[0],
-            "seconds": sum(clock.seconds[1:]),
-            "tokens": len(clock.seconds) - 1,
-            "bytes": clock.bytes_read[-1] - clock.bytes_read[0],
-            "mib": mib("VmHWM") - before,
-        }
-        print(json.dumps(figures), flush=True)
+        settings = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+        model.generate(**inputs, **settings, streamer=Turns(model, [folder, scratch]))
+        print("ended", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The shard cache, views, and `read_into`."""
 
 import gc
+import mmap
 import os
 import shutil
 import weakref
@@ -114,6 +115,22 @@ def test_serving_loops_on_several_threads(tmp_path, tensors, direct):
         list(threads.map(serve, range(4)))
     stats = checkpoint.cache.stats()
     assert stats.misses - stats.evictions == stats.open_shards == 2
+
+
+@pytest.mark.parametrize("size", [512, 4096, 5000, 2**20 + 8, 9 * 2**20 + 24])
+def test_direct_reads_into_slots_that_start_at_their_lead(tmp_path, size):
+    """They go straight into the slot, so not a byte beside it may change."""
+    stack = np.random.default_rng(0).integers(0, 256, (EXPERTS, 1, size), np.uint8)
+    write_family(tmp_path, tensors={"h.0.experts.w": stack})
+    checkpoint = Checkpoint(tmp_path)
+    for expert, lead in enumerate(checkpoint.direct_leads()[0]):
+        assert lead == checkpoint.expert(0, expert)["h.0.experts.w"].ctypes.data % 4096
+        for start in (4096 + lead, 512 + lead):
+            pages = np.frombuffer(mmap.mmap(-1, size + 4 * 4096), np.uint8)
+            slot = pages[start:][: checkpoint.profile.slot_bytes]
+            checkpoint.read_into([[0, expert, 0]], slot[None], direct=True)
+            assert np.array_equal(slot[:size], stack[expert, 0])
+            assert np.count_nonzero(pages) == np.count_nonzero(stack[expert])
 
 
 @pytest.mark.parametrize("direct", [False, True])

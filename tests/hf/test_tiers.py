@@ -11,6 +11,7 @@ import torch
 from moeplace import ExpertPool
 from moeplace.hf.copiers import UploadCopier
 from moeplace.hf.devices import Device
+from moeplace.hf.slots import Slots
 from moeplace.hf.tiers import Tier
 
 LAYERS, EXPERTS = 3, 8
@@ -52,7 +53,8 @@ def build(count, host_count, seed, failures):
     if not host_count:
         return Tier(pool, UnrulyCopier(slots, seed, failures)), slots
     host, host_slots = build(host_count, 0, seed, failures)
-    return Tier(pool, UploadCopier(host, host_slots, SlowDevice(slots.device), slots)), slots
+    source, target = (Slots(lambda *_, m=m: m, len(m), 2, None) for m in (host_slots, slots))
+    return Tier(pool, UploadCopier(host, source, SlowDevice(slots.device), target)), slots
 
 
 def run_pass(tier, slots, rng):

@@ -3,26 +3,30 @@
 from concurrent.futures import Future
 
 import numpy as np
-import torch
 
 from moeplace.hf.devices import Device, Fence
 from moeplace.hf.reader import Reader
+from moeplace.hf.slots import Slots
 from moeplace.hf.tiers import Rows, Tier
 from moeplace.hf.workers import Workers
 
-# Each read has threads of its own. A second read keeps the drive busy while the first ends.
+# A second read keeps the drive busy while the first ends. More take time from computing.
 _READS_AT_ONCE = 2
 
 
 class DiskCopier:
     """Reads each expert by itself, so that it can be used as soon as it is there."""
 
-    def __init__(self, reader: Reader, slots: torch.Tensor) -> None:
-        self._read, self._slots = reader.expert, slots.numpy()
+    def __init__(self, reader: Reader, slots: Slots) -> None:
+        self._reader, self._slots = reader, slots
         self._workers = Workers(_READS_AT_ONCE)
 
     def start(self, loads: Rows, prefill: bool) -> list[Future[None]]:
-        return [self._workers.submit(self._read, load, self._slots) for load in loads[:, None]]
+        read, place = self._reader.expert, self._slots.of
+        return [
+            self._workers.submit(read, layer, expert, place(layer, expert, slot).numpy())
+            for layer, expert, slot in loads.tolist()
+        ]
 
     def stop(self) -> None:
         self._workers.stop()
@@ -31,9 +35,7 @@ class DiskCopier:
 class UploadCopier:
     """Asks the host's tier for the device's loads. One thread does all of that tier's work."""
 
-    def __init__(
-        self, host: Tier, host_slots: torch.Tensor, device: Device, slots: torch.Tensor
-    ) -> None:
+    def __init__(self, host: Tier, host_slots: Slots, device: Device, slots: Slots) -> None:
         self._host, self._host_slots, self._device, self._slots = host, host_slots, device, slots
         self._workers = Workers(1)
 
@@ -47,19 +49,16 @@ class UploadCopier:
         self._workers.stop()
 
     def _upload(self, loads: Rows, prefill: bool, fence: Fence, copies: list[Future[None]]) -> None:
-        places = dict(
-            zip(loads[:, 1].tolist(), zip(loads[:, 2].tolist(), copies, strict=True), strict=True)
-        )
+        layer, experts = int(loads[0, 0]), loads[:, 1].tolist()
 
         def upload(expert: int, host_slot: int) -> None:
-            slot, copy = places[expert]
-            self._device.copy(self._slots[slot], self._host_slots[host_slot], after=fence)
-            copy.set_result(None)
+            row = experts.index(expert)
+            target = self._slots.of(layer, expert, int(loads[row, 2]))
+            self._device.copy(target, self._host_slots.of(layer, expert, host_slot), after=fence)
+            copies[row].set_result(None)
 
         try:
-            self._host.serve(
-                int(loads[0, 0]), loads[:, 1].astype(np.int64), upload, prefill=prefill
-            )
+            self._host.serve(layer, np.array(experts), upload, prefill=prefill)
         except Exception as error:
             for copy in copies:
                 if not copy.done():

@@ -54,7 +54,7 @@ class SlottedExperts:
             self.tier.serve(
                 layer,
                 result.routing,
-                lambda expert, slot: result.add(expert, views.weights(slot, states.dtype)),
+                lambda expert, slot: result.add(expert, views.weights(expert, slot, states.dtype)),
                 prefill=prefill,
                 requests=requests,
                 guess=router and (lambda: _likely(router, states, ids.shape[1])),

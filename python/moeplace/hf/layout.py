@@ -3,6 +3,7 @@
 Slots hold the bytes as they are on disk. Where those need converting, it is done at each use.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from moeplace import Checkpoint, CheckpointError, ExpertPart
 from moeplace.hf.skeleton import Skeleton
+from moeplace.hf.slots import Slots
 from moeplace.hf.sources import Source
 
 
@@ -77,27 +79,29 @@ class SlotLayout:
             if [torch_dtype(run[0].dtype) for run in self._runs[name]] != [weight.dtype]
         )
 
-    def over(self, slots: Tensor) -> "SlotViews":
+    def pieces(self, slots: Tensor) -> dict[str, list[Tensor]]:
+        """By weight: views of its pieces in all `slots`, with the slot as the first axis."""
+
         def view(run: list[ExpertPart]) -> Tensor:
             raw = slots[:, run[0].offset : run[-1].offset + run[-1].nbytes]
             return raw.view(torch_dtype(run[0].dtype)).view(-1, *_joined_shape(run))
 
-        return SlotViews({name: list(map(view, runs)) for name, runs in self._runs.items()})
+        return {name: list(map(view, runs)) for name, runs in self._runs.items()}
 
 
-@dataclass
 class SlotViews:
-    """By weight: its pieces in all slots, with the slot as the first axis."""
+    """One layer's experts, as they lie in a tier's slots."""
 
-    pieces: dict[str, list[Tensor]]
+    def __init__(self, layer: int, layout: SlotLayout, slots: Slots) -> None:
+        self._lead = functools.partial(slots.lead, layer)
+        self._pieces = functools.cache(lambda lead: layout.pieces(slots.after(lead)))
 
-    def weights(self, slot: int, dtype: torch.dtype) -> dict[str, Tensor]:
-        return {
-            name: (
-                first[slot] if not rest else torch.cat([piece[slot] for piece in (first, *rest)])
-            ).to(dtype)
-            for name, (first, *rest) in self.pieces.items()
-        }
+    def weights(self, expert: int, slot: int, dtype: torch.dtype) -> dict[str, Tensor]:
+        def join(pieces: list[Tensor]) -> Tensor:
+            return torch.cat([piece[slot] for piece in pieces]) if pieces[1:] else pieces[0][slot]
+
+        by_name = self._pieces(self._lead(expert))
+        return {name: join(pieces).to(dtype) for name, pieces in by_name.items()}
 
 
 def _runs(parts: list[ExpertPart]) -> list[list[ExpertPart]]:

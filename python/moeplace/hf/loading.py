@@ -14,7 +14,7 @@ from moeplace import Checkpoint, Plan
 from moeplace.hf import budget, files, skeleton
 from moeplace.hf.devices import open_device
 from moeplace.hf.experts import SlottedExperts, find_router
-from moeplace.hf.layout import SlotLayout, match_parts, torch_dtype
+from moeplace.hf.layout import SlotLayout, SlotViews, match_parts, torch_dtype
 from moeplace.hf.memory import Memory
 from moeplace.hf.observing import Parts
 from moeplace.hf.reader import Reader
@@ -91,7 +91,8 @@ def load(
     held = Memory(plan, target, reader, others, bones.layers, policy)
     if not prefetch or plan.streams_layers:
         routers = [None] * len(routers)
-    experts = SlottedExperts(held.tier, [layout.over(held.slots) for layout in layouts], routers)
+    views = [SlotViews(layer, layout, held.slots) for layer, layout in enumerate(layouts)]
+    experts = SlottedExperts(held.tier, views, routers)
     experts.install(bones)
     model.register_forward_pre_hook(lambda *_: held.recover())
     model.moeplace_parts = Parts(held, experts)

@@ -8,6 +8,7 @@ from moeplace import ExpertPool, Plan
 from moeplace.hf.copiers import DiskCopier, UploadCopier
 from moeplace.hf.devices import Device
 from moeplace.hf.reader import Reader
+from moeplace.hf.slots import Slots
 from moeplace.hf.tiers import Tier
 from moeplace.hf.weights import OUTSIDE, OtherWeights, Values
 from moeplace.hf.window import LayerWindow
@@ -36,15 +37,21 @@ class Memory:
 
         fast_bytes, host_bytes = self._expert_room()
         fast, count = self._pool(fast_bytes, policy)
-        self.slots = device.slots(count, reader.profile.slot_bytes)
+        slot_bytes, has_one_tier = (
+            reader.profile.slot_bytes,
+            device.place.type == "cpu" and not host_bytes,
+        )
+        # How BLAS rounds in float32 depends on where the weights start.
+        leads = reader.leads if has_one_tier and others.dtype.itemsize == 2 else None
+        self.slots = Slots(device.slots, count, slot_bytes, leads)
         self.host: Tier | None = None
         """Between a GPU and the disk."""
-        if device.place.type == "cpu" and not host_bytes:
+        if has_one_tier:
             self.tier = Tier(fast, DiskCopier(reader, self.slots))
             return
         # The host sees only the device's misses, in which there is little to predict.
         slow, count = self._pool(host_bytes, "lru")
-        host_slots = device.host_slots(count, reader.profile.slot_bytes)
+        host_slots = Slots(device.host_slots, count, slot_bytes, reader.leads)
         self.host = Tier(slow, DiskCopier(reader, host_slots))
         self.tier = Tier(fast, UploadCopier(self.host, host_slots, device, self.slots))
 

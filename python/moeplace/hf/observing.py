@@ -59,7 +59,7 @@ def stats(model: Any) -> Stats:
         prefetch_hits=counts.prefetch_hits,
         hit_rate=counts.hits / max(counts.hits + counts.loads, 1),
         bytes_read=memory.reader.bytes_read,
-        slots=len(memory.slots),
+        slots=memory.slots.count,
         pool=counts,
         host_pool=memory.host.pool.stats() if memory.host else None,
         plan=memory.plan,

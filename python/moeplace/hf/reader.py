@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from moeplace import Checkpoint, CheckpointError
 from moeplace.hf.layout import torch_dtype
-from moeplace.hf.tiers import Rows
 
 
 class Reader:
@@ -22,14 +21,16 @@ class Reader:
         self._checkpoint, self._reopen, self._direct = checkpoint, reopen, direct
         self.profile = checkpoint.profile
         self._expert_bytes = self.profile.expert_bytes
+        self.leads = checkpoint.direct_leads() if direct else None
         self._lock = Lock()
         self.bytes_read = 0
         self._has_failed = False
 
-    def expert(self, load: Rows, slots: NDArray[np.uint8]) -> None:
-        """`load` has one row."""
-        with self._reading(self._expert_bytes[load[0, 0]]):
-            self._checkpoint.read_into(load, slots, direct=self._direct)
+    def expert(self, layer: int, expert: int, slot: NDArray[np.uint8]) -> None:
+        with self._reading(self._expert_bytes[layer]):
+            self._checkpoint.read_into(
+                np.array([[layer, expert, 0]]), slot[None], direct=self._direct
+            )
 
     def tensor(self, name: str) -> torch.Tensor:
         with self._reading(0):

@@ -27,6 +27,7 @@ class OtherWeights:
     ) -> None:
         # The model holds this. Without a cycle, dropping the model frees its memory at once.
         self._model = weakref.proxy(skeleton.model)
+        self.dtype: torch.dtype = skeleton.model.config.dtype
         self._sources, self._name = sources, checkpoint.profile.name
         self._groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         """By layer and name: a meta tensor with the weight's shape and type."""
@@ -37,10 +38,7 @@ class OtherWeights:
         state = self._model.state_dict(keep_vars=True)
         for name, tensor in state.items():
             aliases[id(tensor)].append(name)
-        upcast = [
-            pattern.replace("*", ".*")
-            for pattern in self._model._get_dtype_plan(self._model.config.dtype)
-        ]
+        upcast = [pattern.replace("*", ".*") for pattern in self._model._get_dtype_plan(self.dtype)]
         for names in aliases.values():
             for name, sharers in self._untied(checkpoint, names).items():
                 is_upcast = any(re.search(pattern, name) for pattern in upcast)

@@ -1,5 +1,6 @@
 """`simulate`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from moeplace import _native
@@ -15,6 +16,12 @@ def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
     """
     if not isinstance(trace, Trace):
         raise TypeError(f"trace must be a Trace, got {type(trace).__name__}; see Trace.load")
-    return _native.replay(
-        trace.experts, trace.num_experts, trace.step, trace.request, trace.prefill, keywords
-    )
+    return replay(trace, keywords, lambda: None)
+
+
+def replay(
+    trace: Trace, keywords: dict[str, Any], pause: Callable[[], None]
+) -> _native.SimulationResult:
+    """`pause` is called now and then, and may raise to stop the replay."""
+    per_token = trace.step, trace.request, trace.prefill
+    return _native.replay(trace.experts, trace.num_experts, *per_token, keywords, pause)

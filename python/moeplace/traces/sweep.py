@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from itertools import product
+from threading import Event
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeplace.traces.replay import simulate
+from moeplace.traces.replay import replay
 from moeplace.traces.trace import Trace
 
 POLICIES = ("predictive", "lru", "lru-per-layer", "lfu", "tide", "static", "class-lru", "optimal")
@@ -42,9 +43,15 @@ def sweep(
 ) -> Iterator[dict[str, Any]]:
     """A row for each combination, in the order that they finish. It uses all cores."""
 
+    has_ended = Event()
+
+    def pause() -> None:
+        if has_ended.is_set():
+            raise CancelledError
+
     def run(policy: str, slots: int, interval: int) -> dict[str, Any]:
         keywords = pool_keywords(trace, policy, slots)
-        result = simulate(trace, **keywords, refresh_interval=interval, on_miss=on_miss)
+        result = replay(trace, keywords | {"refresh_interval": interval, "on_miss": on_miss}, pause)
         return {"policy": policy, "slots": slots, "refresh_interval": interval, **result.to_dict()}
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -53,4 +60,5 @@ def sweep(
         runs = [threads.submit(run, *case) for case in product(policies, sizes, intervals)]
         yield from (finished.result() for finished in as_completed(runs))
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        has_ended.set()
+        threads.shutdown(cancel_futures=True)

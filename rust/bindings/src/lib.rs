@@ -4,6 +4,7 @@ mod arguments;
 mod arrays;
 mod checkpoint;
 mod config;
+mod pickling;
 mod placement;
 mod planner;
 mod replay;

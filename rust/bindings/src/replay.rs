@@ -1,5 +1,7 @@
 //! `simulate`'s loop and its result.
 
+use std::time::{Duration, Instant};
+
 use moeplace_core::config::WireEnum;
 use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Slots};
 use moeplace_core::replay::{Replay, ReplayResult, Trace, Yardstick};
@@ -9,10 +11,12 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::arguments::{count, integers, shown, value_error};
 use crate::arrays;
+use crate::pickling::{Reduced, reduced, restored};
 use crate::placement::{ExpertPool, refused};
 
-/// How much is replayed between two looks for Ctrl-C: some tens of milliseconds.
-const IDS_PER_STRETCH: usize = 1 << 18;
+/// The time between two looks for Ctrl-C, and how much is replayed between two looks at the clock.
+const STRETCH: Duration = Duration::from_millis(30);
+const IDS_AT_ONCE: usize = 1 << 12;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<SimulationResult>()?;
@@ -87,6 +91,15 @@ impl SimulationResult {
         Ok(all)
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Reduced<'py>> {
+        reduced::<Self>(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn _restore(json: &str) -> PyResult<Self> {
+        restored(json).map(Self)
+    }
+
     fn __repr__(&self) -> String {
         let ReplayResult { tokens, loads, unplaced, .. } = self.0;
         let hit_rate = self.hit_rate();
@@ -127,7 +140,8 @@ fn take_yardstick(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Yardstick>> {
     })
 }
 
-/// Replays a trace's arrays through a new pool that is made from `keywords`.
+/// Replays a trace's arrays through a new pool that is made from `keywords`. It calls `pause` now
+/// and then, which may raise to stop it: signals reach only the main thread.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
 fn replay(
@@ -137,6 +151,7 @@ fn replay(
     request: PyReadonlyArray1<'_, i64>,
     prefill: PyReadonlyArray1<'_, bool>,
     keywords: &Bound<'_, PyDict>,
+    pause: &Bound<'_, PyAny>,
 ) -> PyResult<SimulationResult> {
     let py = keywords.py();
     let (tokens, layers, top_k) = experts.as_array().dim();
@@ -159,10 +174,20 @@ fn replay(
     drop(model);
 
     let mut replay = py.detach(|| Replay::new(trace?, settings, yardstick)).map_err(refused)?;
+    let mut stretch = || {
+        let start = Instant::now();
+        loop {
+            match replay.advance(IDS_AT_ONCE) {
+                Ok(None) if start.elapsed() < STRETCH => {}
+                outcome => return outcome,
+            }
+        }
+    };
     loop {
-        if let Some(result) = py.detach(|| replay.advance(IDS_PER_STRETCH)).map_err(refused)? {
+        if let Some(result) = py.detach(&mut stretch).map_err(refused)? {
             return Ok(SimulationResult(result));
         }
         py.check_signals()?;
+        pause.call0()?;
     }
 }

@@ -180,6 +180,17 @@ impl Checkpoint {
         self.0.layout(any).iter().map(|part| ExpertPart::new(layer.py(), part)).collect()
     }
 
+    /// int32 `[layers, experts]`: how many bytes into a page of 4,096 an expert's slot should start.
+    /// A direct read then goes straight into it, without a copy.
+    fn direct_leads<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let profile = self.0.profile();
+        let fill = |out: &mut [i32]| {
+            out.iter_mut().zip(self.0.direct_leads()).for_each(|(out, lead)| *out = lead);
+            Ok(())
+        };
+        Ok(arrays::new_with(py, &[profile.moe_layers.len(), profile.num_experts], fill)?.0)
+    }
+
     /// Copies `loads`, rows (layer, expert, slot), into `out`: writable uint8 `[slots, slot_bytes]`.
     ///
     /// With `wait=False` it returns at once; leave those slots alone until the result's `wait()` has

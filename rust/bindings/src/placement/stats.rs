@@ -4,6 +4,8 @@ use moeplace_core::placement;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
+use crate::pickling::{Reduced, reduced, restored};
+
 /// Totals over some of a pool's calls.
 #[pyclass(module = "moeplace", frozen, subclass, eq)]
 #[derive(PartialEq)]
@@ -64,6 +66,15 @@ impl Counters {
         self.0.named().into_py_dict(py)
     }
 
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Reduced<'py>> {
+        reduced::<Self>(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn _restore(json: &str) -> PyResult<Self> {
+        restored(json).map(Self)
+    }
+
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let fields: Vec<_> = this.get().0.named().map(|(name, n)| format!("{name}={n}")).collect();
         Ok(format!("{}({})", this.get_type().name()?, fields.join(", ")))
@@ -102,5 +113,14 @@ impl PoolStats {
         all.set_item("prefill", as_dict(&self.0.prefill)?)?;
         all.set_item("layers", self.0.layers.iter().map(as_dict).collect::<PyResult<Vec<_>>>()?)?;
         Ok(all)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Reduced<'py>> {
+        reduced::<Self>(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn _restore(py: Python<'_>, json: &str) -> PyResult<Py<Self>> {
+        Self::create(py, restored(json)?)
     }
 }

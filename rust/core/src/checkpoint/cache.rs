@@ -1,8 +1,9 @@
 //! The LRU cache of open shards.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use super::error::CheckpointError;
+use super::per_process::PerProcess;
 use super::shard::{OpenShard, Shard};
 
 /// What the cache has counted. A call counts one hit or miss for each distinct shard.
@@ -28,42 +29,49 @@ struct State {
 pub(super) struct ShardCache {
     pub shards: Vec<Arc<Shard>>,
     capacity: usize,
-    state: Mutex<State>,
+    state: PerProcess<State>,
 }
 
-/// Shards that stay open while this lives, even if the cache evicts them.
-pub(super) struct Held(Vec<(usize, Arc<OpenShard>)>);
+/// The most shards that a call keeps open at once. Each may take two of the process's files.
+const MOST_HELD: usize = 32;
 
-impl Held {
-    /// One of the shards that were asked for.
-    pub fn get(&self, shard: usize) -> &OpenShard {
-        &self.0[self.0.partition_point(|&(other, _)| other < shard)].1
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &OpenShard> {
-        self.0.iter().map(|(_, open)| &**open)
-    }
-}
+/// Shards by number. They stay open while this lives, even if the cache evicts them.
+pub(super) type Held = [(usize, Arc<OpenShard>)];
 
 impl ShardCache {
     pub fn new(shards: Vec<Arc<Shard>>, capacity: usize) -> Self {
-        Self { shards, capacity, state: Mutex::default() }
+        Self { shards, capacity, state: PerProcess::default() }
     }
 
     pub fn stats(&self) -> CacheStats {
-        let state = self.lock();
+        let state = self.state.lock();
         CacheStats { open_shards: state.open.len(), ..state.stats }
     }
 
-    /// Uses each of `wanted` once: first those that are open, so that none is evicted only to be
-    /// opened again, then the others. Both go in order of first appearance.
-    pub fn hold(&self, wanted: impl IntoIterator<Item = usize>) -> Result<Held, CheckpointError> {
-        let (mut held, mut absent) = (Vec::<(usize, _)>::new(), Vec::new());
-        let state = &mut *self.lock();
+    /// Lends `work` each of `wanted` once, some at a time: first those that are open, so that none
+    /// is evicted only to be opened again, then the others. Both go in order of first appearance.
+    pub fn lend(
+        &self,
+        wanted: impl IntoIterator<Item = usize>,
+        mut work: impl FnMut(&Held) -> Result<(), CheckpointError>,
+    ) -> Result<(), CheckpointError> {
+        let mut distinct = Vec::new();
         for shard in wanted {
-            if held.iter().any(|&(other, _)| other == shard) || absent.contains(&shard) {
-                continue;
+            if !distinct.contains(&shard) {
+                distinct.push(shard);
             }
+        }
+        if distinct.len() > MOST_HELD {
+            let state = self.state.lock();
+            distinct.sort_by_key(|&shard| state.open.iter().all(|&(other, _)| other != shard));
+        }
+        distinct.chunks(MOST_HELD).try_for_each(|some| work(&self.hold(some)?))
+    }
+
+    fn hold(&self, wanted: &[usize]) -> Result<Box<Held>, CheckpointError> {
+        let (mut held, mut absent) = (Vec::with_capacity(wanted.len()), Vec::new());
+        let state = &mut *self.state.lock();
+        for &shard in wanted {
             if let Some(at) = state.open.iter().position(|&(other, _)| other == shard) {
                 held.push(state.open[at].clone());
                 state.open[at..].rotate_left(1);
@@ -83,11 +91,6 @@ impl ShardCache {
             state.open.push(entry.clone());
             held.push(entry);
         }
-        held.sort_unstable_by_key(|&(shard, _)| shard);
-        Ok(Held(held))
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(held.into())
     }
 }

@@ -14,6 +14,7 @@ mod json;
 mod loads;
 mod locate;
 mod naming;
+mod per_process;
 mod profile;
 mod shard;
 mod source;
@@ -25,7 +26,7 @@ use std::sync::Arc;
 
 pub use bulk::STAGING_BYTES;
 pub use cache::CacheStats;
-use cache::{Held, ShardCache};
+use cache::ShardCache;
 use catalog::Catalog;
 pub use error::CheckpointError;
 use error::InFile;
@@ -126,9 +127,23 @@ impl Checkpoint {
         &self.layouts[id.layer]
     }
 
+    /// For each expert, layer by layer: how far into a page its slot must start, for a direct read of
+    /// its largest part to need no staging. It is 0 where that would misalign the values.
+    pub fn direct_leads(&self) -> impl Iterator<Item = i32> {
+        let (layers, experts) = (self.layouts.len(), self.profile.num_experts);
+        (0..layers * experts).map(move |key| {
+            let parts = self.parts(ExpertId { layer: key / experts, expert: key % experts });
+            let largest = parts.max_by_key(|(part, ..)| part.bytes);
+            let lead = largest.map(|(part, tensor, skip)| {
+                (tensor.offset + skip).wrapping_sub(part.offset) % bulk::BLOCK as u64
+            });
+            lead.filter(|lead| lead.is_multiple_of(8)).unwrap_or(0) as i32
+        })
+    }
+
     /// A view of one of this checkpoint's tensors.
     pub fn view<'a>(&self, tensor: &'a Tensor) -> Result<View<'a>, CheckpointError> {
-        view(&self.hold_checked([tensor.shard])?, tensor, &tensor.shape, 0)
+        Ok(self.maps([tensor.shard])?.view(tensor, &tensor.shape, 0))
     }
 
     /// The tensor called `name`, if there is one.
@@ -143,20 +158,19 @@ impl Checkpoint {
         out: &mut [u8],
         direct: bool,
     ) -> Result<(), CheckpointError> {
-        let held = self.cache.hold([tensor.shard])?;
-        let transfer = bulk::Transfer { shard: held.get(tensor.shard), offset: tensor.offset, out };
-        self.transfer(&held, vec![transfer], direct)
+        self.transfer(vec![Piece { shard: tensor.shard, offset: tensor.offset, out }], direct)
     }
 
     /// For each of this checkpoint's `experts`, views of its parts.
     pub fn fetch(&self, experts: &[ExpertId]) -> Result<Vec<Vec<View<'_>>>, CheckpointError> {
-        let held = self.hold_checked(self.shards_of(experts.iter().copied()))?;
+        let parts = experts.iter().flat_map(|&id| self.parts(id));
+        let maps = self.maps(parts.map(|(_, tensor, _)| tensor.shard))?;
         let views = |&id| {
             self.parts(id)
-                .map(|(part, tensor, skip)| view(&held, tensor, &part.shape, skip))
+                .map(|(part, tensor, skip)| maps.view(tensor, &part.shape, skip))
                 .collect()
         };
-        experts.iter().map(views).collect()
+        Ok(experts.iter().map(views).collect())
     }
 
     /// Copies each of this checkpoint's `loads` to the slot at the same position in `slots`, and
@@ -171,8 +185,7 @@ impl Checkpoint {
         slots: Vec<&mut [u8]>,
         direct: bool,
     ) -> Result<(), CheckpointError> {
-        let held = self.cache.hold(self.shards_of(loads.experts()))?;
-        let mut transfers = Vec::new();
+        let mut pieces = Vec::new();
         for (id, mut rest) in loads.experts().zip(slots) {
             let mut end = 0;
             for (part, tensor, skip) in self.parts(id) {
@@ -180,25 +193,32 @@ impl Checkpoint {
                 (out, rest) =
                     rest[(part.offset - end) as usize..].split_at_mut(part.bytes as usize);
                 end = part.offset + part.bytes;
-                transfers.push(bulk::Transfer {
-                    shard: held.get(tensor.shard),
-                    offset: tensor.offset + skip,
-                    out,
-                });
+                pieces.push(Piece { shard: tensor.shard, offset: tensor.offset + skip, out });
             }
         }
-        self.transfer(&held, transfers, direct)
+        self.transfer(pieces, direct)
     }
 
-    fn transfer(
-        &self,
-        held: &Held,
-        transfers: Vec<bulk::Transfer<'_>>,
-        direct: bool,
-    ) -> Result<(), CheckpointError> {
-        bulk::run(transfers, direct.then_some(&self.staging))?;
-        // Checking afterwards also catches a change during the read.
-        held.iter().try_for_each(shard::OpenShard::check_name)
+    fn transfer(&self, mut pieces: Vec<Piece<'_>>, direct: bool) -> Result<(), CheckpointError> {
+        let shards: Vec<_> = pieces.iter().map(|piece| piece.shard).collect();
+        self.cache.lend(shards, |held| {
+            let mut transfers = Vec::new();
+            for piece in std::mem::take(&mut pieces) {
+                match held.iter().find(|&&(shard, _)| shard == piece.shard) {
+                    Some((_, shard)) => {
+                        transfers.push(bulk::Transfer {
+                            shard,
+                            offset: piece.offset,
+                            out: piece.out,
+                        });
+                    }
+                    None => pieces.push(piece),
+                }
+            }
+            bulk::run(transfers, direct.then_some(&self.staging))?;
+            // Checking afterwards also catches a change during the read.
+            held.iter().try_for_each(|(_, shard)| shard.check_name())
+        })
     }
 
     /// An expert's parts, each with its tensor and the bytes of that which come before it.
@@ -209,27 +229,36 @@ impl Checkpoint {
         })
     }
 
-    fn shards_of(&self, experts: impl Iterator<Item = ExpertId>) -> impl Iterator<Item = usize> {
-        experts.flat_map(|id| self.parts(id)).map(|(_, tensor, _)| tensor.shard)
-    }
-
     /// A view of a file that was cut would kill the process that reads it, so each call looks.
-    fn hold_checked(
-        &self,
-        shards: impl IntoIterator<Item = usize>,
-    ) -> Result<Held, CheckpointError> {
-        let held = self.cache.hold(shards)?;
-        held.iter().try_for_each(shard::OpenShard::check)?;
-        Ok(held)
+    fn maps(&self, shards: impl IntoIterator<Item = usize>) -> Result<Maps, CheckpointError> {
+        let mut maps = Vec::new();
+        self.cache.lend(shards, |held| {
+            for (number, shard) in held {
+                shard.check()?;
+                maps.push((*number, Arc::clone(shard.map()?)));
+            }
+            Ok(())
+        })?;
+        maps.sort_unstable_by_key(|&(number, _)| number);
+        Ok(Maps(maps))
     }
 }
 
-fn view<'a>(
-    held: &Held,
-    tensor: &'a Tensor,
-    shape: &'a [usize],
-    skip: u64,
-) -> Result<View<'a>, CheckpointError> {
-    let (map, start) = (Arc::clone(held.get(tensor.shard).map()?), (tensor.offset + skip) as usize);
-    Ok(View { name: &tensor.name, encoding: tensor.encoding, shape, map, start })
+/// A range of a shard that need not be open yet, and where it goes.
+struct Piece<'a> {
+    shard: usize,
+    offset: u64,
+    out: &'a mut [u8],
+}
+
+/// Mapped shards, in order of number.
+struct Maps(Vec<(usize, Arc<Mmap>)>);
+
+impl Maps {
+    /// Of a `tensor` in one of these shards, after its first `skip` bytes.
+    fn view<'a>(&self, tensor: &'a Tensor, shape: &'a [usize], skip: u64) -> View<'a> {
+        let (_, map) = &self.0[self.0.partition_point(|&(number, _)| number < tensor.shard)];
+        let (map, start) = (Arc::clone(map), (tensor.offset + skip) as usize);
+        View { name: &tensor.name, encoding: tensor.encoding, shape, map, start }
+    }
 }

@@ -123,7 +123,7 @@ impl OpenShard {
 #[cfg(target_os = "linux")]
 fn open_direct(path: &Path) -> Option<File> {
     use std::os::unix::fs::OpenOptionsExt;
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
+    File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(path).ok()
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -19,7 +19,7 @@ wire_enum! {
 }
 
 /// Totals over the decode steps of a replay, summed over layers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ReplayResult {
     /// Decode tokens.
     pub tokens: u64,

@@ -1,10 +1,14 @@
-//! The routing of recent tokens, laid out for two questions: which tokens routed like this one,
-//! and what was routed after them?
+//! The routing of recent tokens, laid out for [`search`].
+
+mod search;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{i16x16, u16x16};
+use fearless_simd::u16x16;
 use fearless_simd_macros::simd;
 
+pub use search::MOST_IDS;
+
+use super::MOST_ROWS;
 use super::math::{LANES, Words, words};
 use crate::placement::PlacementError;
 use crate::placement::isa::prefetch;
@@ -20,8 +24,6 @@ pub const NEIGHBOURS: usize = 2 * LANES;
 pub const NEXT: u16 = 15;
 /// The likeness of two tokens that routed the same experts.
 pub const ALIKE: u16 = 1 << 14;
-/// The most ids of a token that a search compares, so that their count fits in four bits.
-pub const MOST_IDS: usize = 15;
 
 /// Memory for the history. Larger models remember fewer tokens.
 const BUDGET_BYTES: usize = 14 << 20;
@@ -35,17 +37,12 @@ const MOST_BLOCKS: usize = 8;
 const UNFIT: i16 = i16::MIN;
 /// The standing of a token that has just become fit. It loses a 32nd every 16 tokens.
 const RECENT: i16 = (ALIKE / 7) as i16;
-/// How much the likeness of the tokens before two tokens counts, in 16ths.
-const CONTEXT: u16 = 6;
-/// The low bits of a score, which say in which round of the buckets its token is.
-const ROUND: u16 = (MOST_BLOCKS * BLOCK / NEIGHBOURS - 1) as u16;
 
-/// The best token of half of the buckets.
+/// A token that was added.
 #[derive(Clone, Copy)]
-pub struct Neighbours<S: Simd> {
-    pub places: u16x16<S>,
-    /// Likeness plus prior; negative if the bucket had no fit token.
-    pub scores: i16x16<S>,
+pub struct Mark {
+    pub serial: u64,
+    pub place: usize,
 }
 
 /// Where a token came from.
@@ -62,6 +59,8 @@ pub struct History {
     layers: usize,
     experts: usize,
     blocks: usize,
+    /// Vectors in a row of `soonness`.
+    width: usize,
     /// Tokens added so far.
     added: u64,
     /// By layer: the tokens whose places have been wiped in it. Each layer does its own part when
@@ -80,8 +79,8 @@ pub struct History {
     standing: Vec<i16>,
     /// By place.
     origins: Vec<Origin>,
-    /// Scratch: a row of `soonness`.
-    routed: Vec<Words>,
+    /// Scratch, `[experts / 64, token]`: like `soonness`, with all bits set for what a token routed.
+    routed: Zeroed<Words>,
 }
 
 impl History {
@@ -99,6 +98,7 @@ impl History {
             layers,
             experts,
             blocks,
+            width,
             added: 0,
             wiped: filled(0, layers)?,
             columns: Zeroed::new(layers * experts * blocks)?,
@@ -106,7 +106,7 @@ impl History {
             previous: filled(capacity as u16, capacity)?,
             standing: filled(UNFIT, capacity)?,
             origins: filled(Origin::default(), capacity)?,
-            routed: filled([0; LANES], width)?,
+            routed: Zeroed::new(width * MOST_ROWS)?,
         }))
     }
 
@@ -158,7 +158,7 @@ impl History {
     fn wipe(&mut self, layer: usize) {
         let first = self.wiped[layer].max(self.remembered().start).max(self.capacity() as u64);
         for serial in first..self.added {
-            let (place, width) = (self.place(serial), self.routed.len());
+            let (place, width) = (self.place(serial), self.width);
             let row = self.row(place, layer);
             self.soonness[row..row + width].fill([0; LANES]);
             if serial.is_multiple_of(BLOCK as u64) {
@@ -174,159 +174,63 @@ impl History {
     /// Where a token's soonness in `layer` starts.
     #[inline(always)]
     fn row(&self, place: usize, layer: usize) -> usize {
-        (place * self.layers + layer) * self.routed.len()
+        (place * self.layers + layer) * self.width
     }
 
-    /// Starts to fetch what a search for `ids` in `layer` will read.
-    #[inline(always)]
-    pub fn expect_search<S: Simd>(&self, simd: S, layer: usize, ids: &[i32]) {
-        let columns = &self.columns[layer * self.experts * self.blocks..];
-        for &id in ids {
-            for block in (0..MOST_BLOCKS).step_by(2) {
-                prefetch(
-                    simd,
-                    columns,
-                    (id as usize).wrapping_mul(self.blocks).wrapping_add(block),
-                );
-            }
-        }
-    }
-
-    /// Records that the token in `place` routed `ids` in `layer`. `earlier` gives the places of the
-    /// request's tokens before it, each with the soonness that this token has for it.
+    /// Records a step in `layer`. `trail` has the request's latest tokens, oldest first, and the last
+    /// of them routed `step`, at most [`MOST_ROWS`]. `ladder` has a use's soonness for the token
+    /// before it, the one before that, and so on.
     #[simd]
-    pub fn record<S: Simd>(
+    pub fn record<'a, S: Simd>(
         &mut self,
         simd: S,
         layer: usize,
-        place: usize,
-        ids: &[i32],
-        earlier: impl Iterator<Item = (usize, u16)> + Clone,
+        trail: &[Mark],
+        step: impl ExactSizeIterator<Item = &'a [i32]>,
+        ladder: &[u16],
     ) {
         self.wipe(layer);
-        let columns = &mut self.columns[layer * self.experts * self.blocks + place / BLOCK..];
-        self.routed.fill([0; LANES]);
-        for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
-            columns[expert * self.blocks][place % LANES] |= 1 << (place / LANES % 16);
-            self.routed[expert / (4 * LANES)][expert % LANES] |= 1 << (expert / LANES % 4 * 4);
-        }
+        let (width, new, first) = (self.width, step.len(), trail.len() - step.len());
         let (start, stride) = (self.row(0, layer), self.row(1, 0));
-        let rows = &mut self.soonness[start..];
-        for (part, routed) in self.routed.iter().enumerate() {
-            let routed = words(simd, routed);
-            for (place, soonness) in earlier.clone() {
-                prefetch(simd, rows, place * stride + part + self.routed.len());
-                let row = &mut rows[place * stride + part];
+        let (rows, routed) = (&mut self.soonness[start..], &mut self.routed[..new * width]);
+        let columns = &mut self.columns[layer * self.experts * self.blocks..];
+        routed.fill([0; LANES]);
+        for (token, (ids, &Mark { place, .. })) in step.zip(&trail[first..]).enumerate() {
+            for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
+                columns[expert * self.blocks + place / BLOCK][place % LANES] |=
+                    1 << (place / LANES % 16);
+                routed[expert / (4 * LANES) * new + token][expert % LANES] |=
+                    15 << (expert / LANES % 4 * 4);
+            }
+        }
+
+        for (part, routed) in routed.chunks_exact(new).enumerate() {
+            // `soon` has the soonness of each expert's first use in this step after `earlier`.
+            let mut tell = |earlier: &Mark, soon: u16x16<S>| {
+                prefetch(simd, rows, earlier.place * stride + part + width);
+                let row = &mut rows[earlier.place * stride + part];
                 // The first use counts, so only nibbles that are still zero are set.
                 let known = words(simd, row);
                 let taken = known | (known >> 1);
-                let fresh = routed & !(taken | (taken >> 2));
-                (known | (fresh * soonness)).store_array(row);
-            }
-        }
-    }
-
-    /// Writes each token's prior for a new search: its standing and, given the `likeness` that the
-    /// request's last search ended with, a share of the likeness of the tokens before the two.
-    #[simd]
-    pub fn write_priors<S: Simd>(
-        &self,
-        simd: S,
-        likeness: Option<&[u16]>,
-        priors: &mut [[i16; LANES]],
-    ) {
-        let likeness = likeness.unwrap_or_default();
-        let tokens = self.standing.as_chunks().0.iter().zip(self.previous.as_chunks::<LANES>().0);
-        for (vector, (prior, (standing, previous))) in priors.iter_mut().zip(tokens).enumerate() {
-            let before =
-                previous.map(|place| likeness.get(usize::from(place)).copied().unwrap_or(0));
-            let sum = i16x16::load_array_ref(simd, standing).bitcast::<u16x16<S>>()
-                + (words(simd, &before) >> 4) * CONTEXT;
-            ((sum & !ROUND) | (vector / 2) as u16).bitcast::<i16x16<S>>().store_array(prior);
-        }
-    }
-
-    /// Moves each token's `likeness` towards its overlap with the experts `ids` of `layer`, by one
-    /// part in `2^inertia`, and finds the tokens whose likeness plus prior is highest.
-    #[simd]
-    pub fn search<S: Simd>(
-        &self,
-        simd: S,
-        layer: usize,
-        ids: &[usize],
-        inertia: u32,
-        likeness: &mut [Words],
-        priors: &[[i16; LANES]],
-    ) -> [Neighbours<S>; 2] {
-        let gain = (ALIKE >> inertia) / ids.len() as u16;
-        let columns = &self.columns[layer * self.experts * self.blocks..];
-        let used = self.blocks.min(self.added.div_ceil(BLOCK as u64) as usize);
-        let blocks = likeness.as_chunks_mut::<16>().0.iter_mut().zip(priors.as_chunks::<16>().0);
-
-        // All columns are counted before any likeness is, so that their cache misses overlap.
-        // Nibble `n` of a block's `j`th count is the number of columns that have bit `4 n + j`.
-        let mut counts = [[u16x16::splat(simd, 0); 4]; MOST_BLOCKS];
-        for (block, counts) in counts.iter_mut().enumerate().take(used) {
-            let mut sums = *counts;
-            for &expert in ids {
-                let column = words(simd, &columns[expert * self.blocks + block]);
-                for (sum, j) in sums.iter_mut().zip(0..) {
-                    *sum += (column >> j) & 0x1111;
+                let taken = ((taken | (taken >> 2)) & 0x1111) * 15;
+                (known | (soon & !taken)).store_array(row);
+            };
+            if let [routed] = routed {
+                for (earlier, &soonness) in trail[..first].iter().rev().zip(ladder) {
+                    tell(earlier, words(simd, routed) & (soonness * 0x1111));
                 }
+                continue;
             }
-            *counts = sums;
-        }
-
-        let mut best = [i16x16::splat(simd, -1); 2];
-        for ((likeness, priors), mut counts) in blocks.zip(counts).take(used) {
-            for (likeness, priors) in
-                likeness.as_chunks_mut::<4>().0.iter_mut().zip(priors.as_chunks::<4>().0)
-            {
-                for j in 0..4 {
-                    let old = words(simd, &likeness[j]);
-                    let new = old - (old >> inertia) + (counts[j] & 15) * gain;
-                    new.store_array(&mut likeness[j]);
-                    counts[j] >>= 4;
-                    let scores = (new & !ROUND).bitcast::<i16x16<S>>()
-                        + i16x16::load_array_ref(simd, &priors[j]);
-                    best[j % 2] = best[j % 2].max(scores);
+            for at in first.saturating_sub(ladder.len())..trail.len() - 1 {
+                let next = routed[(at + 1).saturating_sub(first)..].iter();
+                let mut soon = u16x16::splat(simd, 0);
+                for (routed, &soonness) in next.zip(&ladder[first.saturating_sub(at + 1)..]).rev() {
+                    let routed = words(simd, routed);
+                    soon = (soon & !routed) | (routed & (soonness * 0x1111));
                 }
+                tell(&trail[at], soon);
             }
         }
-        let lanes = u16x16::from_fn(simd, |lane| lane as u16);
-        let (low, high) =
-            (best[0].bitcast::<u16x16<S>>() & ROUND, best[1].bitcast::<u16x16<S>>() & ROUND);
-        [
-            Neighbours { places: low * NEIGHBOURS as u16 + lanes, scores: best[0] & !ROUND as i16 },
-            Neighbours {
-                places: high * NEIGHBOURS as u16 + lanes + LANES as u16,
-                scores: best[1] & !ROUND as i16,
-            },
-        ]
-    }
-
-    /// For the `part`th 64 experts of `layer`: the sum of their soonness after the tokens in
-    /// `places`, times those tokens' `weights`, which must add up to at most `65_535 / NEXT`.
-    #[inline(always)]
-    pub fn votes<S: Simd>(
-        &self,
-        simd: S,
-        layer: usize,
-        part: usize,
-        places: &[u16],
-        weights: &[u16],
-    ) -> [u16x16<S>; 4] {
-        let (rows, stride) = (&self.soonness[self.row(0, layer) + part..], self.row(1, 0));
-        let mut votes = [u16x16::splat(simd, 0); 4];
-        for (&place, &weight) in places.iter().zip(weights) {
-            let row = words(simd, &rows[usize::from(place) * stride]);
-            // Most of these tokens will be neighbours in the next layer too.
-            prefetch(simd, rows, usize::from(place) * stride + self.routed.len());
-            for (votes, nibble) in votes.iter_mut().zip(0..) {
-                *votes += ((row >> (4 * nibble)) & 15) * weight;
-            }
-        }
-        votes
     }
 
     /// The remembered tokens, oldest first, grouped by the call that brought them.

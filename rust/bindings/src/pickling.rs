@@ -1,0 +1,24 @@
+//! Pickling for frozen counts, so that they can come back from other processes.
+
+use pyo3::PyTypeInfo;
+use pyo3::prelude::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::arguments::value_error;
+
+/// What `__reduce__` returns.
+pub type Reduced<'py> = (Bound<'py, PyAny>, (String,));
+
+/// A call of the class `T`'s static method `_restore`, with the JSON of `value`.
+pub fn reduced<'py, T: PyTypeInfo>(
+    py: Python<'py>,
+    value: &impl Serialize,
+) -> PyResult<Reduced<'py>> {
+    let json = serde_json::to_string(value).map_err(value_error)?;
+    Ok((py.get_type::<T>().getattr("_restore")?, (json,)))
+}
+
+pub fn restored<T: DeserializeOwned>(json: &str) -> PyResult<T> {
+    serde_json::from_str(json).map_err(value_error)
+}
