@@ -1,4 +1,4 @@
-"""`predictive` at the size of DeepSeek-V3: memory and time must not grow with the tokens seen."""
+"""At the size of DeepSeek-V3: memory and time must not grow with the calls that a pool has seen."""
 
 import subprocess
 import sys
@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moeplace import ExpertPool, place_step
+from moeplace import ExpertPool, place_experts
 
-LAYERS, EXPERTS, STRETCH = 58, 256, 2000
+LAYERS, EXPERTS, STRETCH, STRETCHES = 58, 256, 2000, 90
 STATUS = Path("/proc/self/smaps_rollup")
 
 
@@ -19,34 +19,38 @@ def resident_mib():
     return int(line.split()[1]) / 1024
 
 
-def long_run():
+def long_run(policy):
     """No public trace is this large, so the routing is random, with a skew."""
     rng = np.random.default_rng(0)
-    ids = np.empty((STRETCH, 1, LAYERS, 8), np.int32)
+    ids = np.empty((STRETCH, LAYERS, 8), np.int32)
     for token in ids:
         token[:] = rng.random(token.shape) ** 2 * EXPERTS
-    before, pool = resident_mib(), ExpertPool(LAYERS, EXPERTS, slots=3712)
-    for _ in range(25):
+    size = {"slots_per_layer": 64} if policy == "tide" else {"slots": 64 * LAYERS}
+    before, pool = resident_mib(), ExpertPool(LAYERS, EXPERTS, policy=policy, **size)
+    for _ in range(STRETCHES):
         start = time.perf_counter()
         for token in rng.integers(len(ids), size=STRETCH):
-            place_step(pool, ids[token])
+            for layer, routing in enumerate(ids[token]):
+                place_experts(pool, layer, routing)
         print(time.perf_counter() - start, resident_mib() - before)
 
 
 @pytest.mark.skipif(not STATUS.exists(), reason="reads Linux's count of resident memory")
-def test_long_run(report):
+@pytest.mark.parametrize("policy", ["predictive", "lru", "lfu", "tide"])
+def test_long_run(report, policy):
     # In this process the pool could live in memory that other benchmarks have freed.
-    output = subprocess.check_output([sys.executable, __file__], text=True)
+    output = subprocess.check_output([sys.executable, __file__, policy], text=True)
     seconds, mib = np.loadtxt(output.splitlines()).T
-    assert mib[0] > 0
-    for stretches in (5, 25):
-        report(
-            "A long run of `predictive`, 58 layers x 256 experts",
-            tokens=f"{stretches * STRETCH:,}",
-            resident_memory=f"{mib[stretches - 1]:.1f} MiB",
-            time_a_layer=f"{seconds[:stretches][-4:].min() / STRETCH / LAYERS * 1e9:,.0f} ns",
-        )
+    assert len(mib) == STRETCHES
+    early = STRETCHES // 10
+    report(
+        f"{STRETCHES * STRETCH * LAYERS:,} calls, {LAYERS} layers x {EXPERTS} experts",
+        policy=f"`{policy}`",
+        memory_after_a_tenth=f"{mib[early]:.1f} MiB",
+        at_the_end=f"{mib[-1]:.1f} MiB",
+        late_time_over_early=f"{seconds[-early:].min() / seconds[:early].min():.2f}",
+    )
 
 
 if __name__ == "__main__":
-    long_run()
+    long_run(sys.argv[1])

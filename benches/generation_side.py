@@ -1,6 +1,6 @@
 """One side of `bench_generation`, in a process of its own so that its memory is its own.
 
-It loads a model as its argument says, then generates for each prompt on stdin, a token for each line.
+It loads a model as its argument says, then answers prompts on stdin, a token for each line.
 """
 
 import json

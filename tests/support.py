@@ -2,6 +2,7 @@
 
 import csv
 import os
+import re
 from functools import cache
 from pathlib import Path
 
@@ -54,8 +55,20 @@ def contents(placement):
     return plain | {"hits": placement.hits, "mode": placement.mode}
 
 
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page):
+    """A page's Python, as one program. Returns its variables."""
+    names = {}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), names)
+    return names
+
+
 def granite_folder():
-    """A real MoE model of 2.5 GiB. It is downloaded, unless `MOEPLACE_GRANITE` names a copy."""
+    """A real MoE model of 2.5 GiB, which is downloaded once."""
     from huggingface_hub import snapshot_download
 
-    return Path(os.environ.get("MOEPLACE_GRANITE") or snapshot_download(GRANITE))
+    return Path(snapshot_download(GRANITE))

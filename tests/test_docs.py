@@ -1,35 +1,27 @@
 """The manual's examples run."""
 
 import re
+import shlex
 
 import numpy as np
 import pytest
 
-from support import ROOT
+from moeplace.cli import build_parser
+from support import ROOT, examples, run_examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
-
-
-def run(page):
-    names = {}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), names)
-    return names
+# The examples of running.md need torch, so tests/hf runs them.
+PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").glob("*.md")} - {ROOT / "docs/running.md"})]
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert " in "".join(examples(page))
-    run(page)
+    run_examples(page)
 
 
 def test_the_readmes_loop_serves_a_prefill_larger_than_the_pool():
-    readme = run(ROOT / "README.md")
+    readme = run_examples(ROOT / "README.md")
     weights, pool, rng = readme["weights"], readme["pool"], np.random.default_rng(1)
     for layer in range(pool.num_layers):
         x = rng.standard_normal((200, weights.shape[-1]), np.float32)
@@ -38,3 +30,17 @@ def test_the_readmes_loop_serves_a_prefill_larger_than_the_pool():
         expected = (x[:, None, None] @ weights[layer, routing]).sum(axis=(1, 2))
         assert np.array_equal(readme["moe"](layer, x, routing, prefill=True), expected)
     assert pool.stats().prefill.evictions > 0
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "docs/running.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    text = page.read_text("utf-8")
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
+        for line in re.findall(r"(?m)^moeplace (.*)", block):
+            assert build_parser().parse_args(shlex.split(line, comments=True)).command

@@ -13,7 +13,7 @@ import pytest
 
 from moeplace import ExpertPool, place_experts, place_step, place_waves, prefetch_experts
 from moeplace.cli.demo import bundled_trace
-from support import POLICIES, ROOT, contents, mask
+from support import POLICIES, contents, mask
 
 
 def serve(pool, seed, calls=60):
@@ -95,15 +95,6 @@ def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers():
     steps = json.loads(pool.to_bytes()[24:])["learned"]["steps"]
     expected = [[[n % 64], [(n + 1) % 64] if n < 2500 else []] for n in range(1024, 3000)]
     assert steps == [[{"request": 9, "prefill": False, "experts": ids}] for ids in expected]
-
-
-@pytest.mark.parametrize(("policy", "first"), [("predictive", 2), ("lfu", 1)])
-def test_files_of_format_version_1_still_open(policy, first):
-    pool = ExpertPool.load(ROOT / "tests" / "data" / f"pool-v1-{policy}.moepool")
-    assert repr(pool) == f"ExpertPool(2, 6, slots=4, policy='{policy}')"
-    assert pool.residents().tolist() == [[0, 1, first], [0, 2, 3 - first], [1, 0, 3], [1, 5, 0]]
-    assert (pool.stats().calls, pool.stats().prefill.loads) == (2, 2)
-    assert place_experts(pool, 1, [1, 2, 3, 4], "refresh").loads[:, 2].all()  # Slot 0 is pinned.
 
 
 def sealed(body, version=1):

@@ -1,5 +1,8 @@
 """Decides which experts of a Mixture-of-Experts model sit in fast memory."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from moeplace import _native, hub
 from moeplace._native import (
     INSTRUCTION_SET,
@@ -30,6 +33,18 @@ from moeplace.planning import Hardware, Plan, RunRecord, plan
 from moeplace.traces import Trace, simulate
 
 _native.set_remote_loader(hub.load_profile)
+
+if TYPE_CHECKING:
+    from moeplace import hf as hf
+    from moeplace import reference as reference
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported at their first use: `hf` brings in torch."""
+        if name in ("hf", "reference"):
+            return importlib.import_module(f"moeplace.{name}")
+        raise AttributeError(f"module 'moeplace' has no attribute {name!r}")
+
 
 __all__ = [
     "INSTRUCTION_SET",

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 import tiny
 from models import check_experts
 from moeplace import Checkpoint, hf
-from support import granite_folder
+from support import ROOT, granite_folder, run_examples
 
 
 def answer(model):
@@ -31,6 +31,10 @@ def test_its_logits_are_the_resident_models(expected, memory, streams):
     model = hf.load(granite_folder(), memory=memory, device="cpu")
     assert hf.stats(model).plan.streams_layers == streams
     assert torch.equal(answer(model), expected)
+
+
+def test_the_manuals_example():
+    assert hf.stats(run_examples(ROOT / "docs" / "running.md")["model"]).loads > 0
 
 
 def test_its_experts_are_read_as_safetensors_reads_them():

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from moeplace import ModelProfile, PlanError, hf
+from moeplace import ExpertPool, ModelProfile, PlanError, hf, place_experts
 from tiny import EXPERTS, FAMILIES, LAYERS, TOP_K, logits, planned, resident, room
 
 CUDA = pytest.param(
@@ -124,6 +124,13 @@ def test_shards_that_split_experts_and_are_in_no_order(tmp_path, fused):
         save_file({name: tensors[name] for name in tensors if homes[name] == home}, tmp_path / home)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     assert torch.equal(logits(hf.load(tmp_path, memory=room(tmp_path, 9), device="cpu")), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+def test_torchs_own_tensors_are_routing(dtype):
+    routing = torch.tensor([[3, 0], [1, 3]], dtype=dtype).T
+    p = place_experts(ExpertPool(1, 4, slots=3), 0, routing, prefill=torch.tensor([True, False]))
+    assert p.slots.tolist() == [[0, 1], [2, 0]]
 
 
 def test_tied_weights_are_held_once(saved):

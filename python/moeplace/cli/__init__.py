@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {' '.join(message.splitlines())}\n")
 
 
-def _build_parser() -> _Parser:
+def build_parser() -> _Parser:
     parser = _Parser(
         prog="moeplace",
         description="Decides which experts of a Mixture-of-Experts model sit in fast memory.",
@@ -45,7 +45,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. A user's mistake is one line on stderr, and exit status 2."""
-    parser = _build_parser()
+    parser = build_parser()
     arguments = parser.parse_args(argv)
     try:
         with warnings.catch_warnings():

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import weakref
 
 import torch
@@ -85,6 +86,10 @@ def open_device(name: str | torch.device) -> Device:
     if place is None or place.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
     if place.type == "cpu":
+        # oneDNN, and torch's wrapper of it, each keep 1,024 compiled kernels of about 1 MiB. Every
+        # count of tokens that an expert gets makes new ones, so one long prompt would fill both.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "64")
         return Device(place)
     if (place.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs")

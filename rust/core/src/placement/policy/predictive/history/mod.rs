@@ -205,19 +205,11 @@ impl History {
         }
 
         for (part, routed) in routed.chunks_exact(new).enumerate() {
-            // `soon` has the soonness of each expert's first use in this step after `earlier`.
-            let mut tell = |earlier: &Mark, soon: u16x16<S>| {
-                prefetch(simd, rows, earlier.place * stride + part + width);
-                let row = &mut rows[earlier.place * stride + part];
-                // The first use counts, so only nibbles that are still zero are set.
-                let known = words(simd, row);
-                let taken = known | (known >> 1);
-                let taken = ((taken | (taken >> 2)) & 0x1111) * 15;
-                (known | (soon & !taken)).store_array(row);
-            };
+            let rows = &mut rows[part..];
             if let [routed] = routed {
                 for (earlier, &soonness) in trail[..first].iter().rev().zip(ladder) {
-                    tell(earlier, words(simd, routed) & (soonness * 0x1111));
+                    let soon = words(simd, routed) & (soonness * 0x1111);
+                    add_uses(rows, earlier.place * stride, width, soon);
                 }
                 continue;
             }
@@ -228,7 +220,7 @@ impl History {
                     let routed = words(simd, routed);
                     soon = (soon & !routed) | (routed & (soonness * 0x1111));
                 }
-                tell(&trail[at], soon);
+                add_uses(rows, trail[at].place * stride, width, soon);
             }
         }
     }
@@ -261,4 +253,15 @@ impl History {
         let steps = serials.chunk_by(|&a, &b| origin(a).call == origin(b).call);
         steps.map(|step| step.iter().map(&mut token).collect()).collect()
     }
+}
+
+/// Copies `soon` into the nibbles of `rows[at]` that are still zero: the first use counts. The
+/// token's row for the next layer is `width` further.
+#[inline(always)]
+fn add_uses<S: Simd>(rows: &mut [Words], at: usize, width: usize, soon: u16x16<S>) {
+    prefetch(soon.simd, rows, at + width);
+    let known = words(soon.simd, &rows[at]);
+    let taken = known | (known >> 1);
+    let taken = ((taken | (taken >> 2)) & 0x1111) * 15;
+    (known | (soon & !taken)).store_array(&mut rows[at]);
 }
