@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::u16x16;
 use fearless_simd_macros::simd;
 
-use super::history::{ALIKE, History, MOST_IDS, Mark, NEXT, Origin};
+use super::history::{ALIKE, History, MOST_IDS, NEXT, Origin};
 use super::math::{Floats, LANES, Words, exp2, floats, powers, to_floats, to_words};
 use super::{HORIZON, Seen, discount};
 use crate::placement::PlacementError;
@@ -23,6 +23,12 @@ const DOUBT: f32 = 16.0;
 /// the next token.
 const MOST_INERTIA: u32 = 3;
 
+#[derive(Clone, Copy)]
+struct Token {
+    serial: u64,
+    place: usize,
+}
+
 /// A request that is being followed.
 #[derive(Default)]
 struct Stream {
@@ -34,7 +40,7 @@ struct Stream {
     /// The layer that it was last recorded in.
     layer: usize,
     /// Its latest tokens, oldest first. The last `step_len` are the step in progress.
-    trail: Vec<Mark>,
+    trail: Vec<Token>,
     step_len: usize,
     /// Layers of this step that were searched so far.
     searches: u32,
@@ -131,7 +137,7 @@ impl Stream {
             let origin =
                 Origin { request: self.request, call: self.call, prefill: seen.is_prefill(row) };
             let serial = history.add(origin, self.trail.last().map(|token| token.serial));
-            self.trail.push(Mark { serial, place: history.place(serial) });
+            self.trail.push(Token { serial, place: history.place(serial) });
         }
         let follows_last_search = self.rows.len() == 1 && self.searches > 0;
         history.write_priors(
@@ -149,11 +155,12 @@ impl Stream {
         let rungs = ladder.iter().filter(|&&soonness| soonness > 0).count();
         let oldest = history.remembered().start;
         let forgotten = self.trail.iter().take_while(|token| token.serial < oldest).count();
-        let trail = &self.trail[forgotten..];
-        if !trail.is_empty() {
-            let rows = &self.rows[self.step_len.saturating_sub(trail.len())..];
-            let step = rows.iter().map(|&row| seen.row(row));
-            history.record(simd, seen.layer, trail, step, &ladder[..rungs]);
+        for (at, &row) in (self.trail.len() - self.step_len..).zip(&self.rows) {
+            if at >= forgotten {
+                let earlier = self.trail[forgotten..at].iter().rev().map(|token| token.place);
+                let earlier = earlier.zip(ladder[..rungs].iter().copied());
+                history.record(simd, seen.layer, self.trail[at].place, seen.row(row), earlier);
+            }
         }
     }
 

@@ -3,12 +3,10 @@
 mod search;
 
 use fearless_simd::prelude::*;
-use fearless_simd::u16x16;
 use fearless_simd_macros::simd;
 
 pub use search::MOST_IDS;
 
-use super::MOST_ROWS;
 use super::math::{LANES, Words, words};
 use crate::placement::PlacementError;
 use crate::placement::isa::prefetch;
@@ -37,13 +35,6 @@ const MOST_BLOCKS: usize = 8;
 const UNFIT: i16 = i16::MIN;
 /// The standing of a token that has just become fit. It loses a 32nd every 16 tokens.
 const RECENT: i16 = (ALIKE / 7) as i16;
-
-/// A token that was added.
-#[derive(Clone, Copy)]
-pub struct Mark {
-    pub serial: u64,
-    pub place: usize,
-}
 
 /// Where a token came from.
 #[derive(Clone, Copy, Default)]
@@ -79,8 +70,8 @@ pub struct History {
     standing: Vec<i16>,
     /// By place.
     origins: Vec<Origin>,
-    /// Scratch, `[experts / 64, token]`: like `soonness`, with all bits set for what a token routed.
-    routed: Zeroed<Words>,
+    /// Scratch: a row of `soonness`.
+    routed: Vec<Words>,
 }
 
 impl History {
@@ -106,7 +97,7 @@ impl History {
             previous: filled(capacity as u16, capacity)?,
             standing: filled(UNFIT, capacity)?,
             origins: filled(Origin::default(), capacity)?,
-            routed: Zeroed::new(width * MOST_ROWS)?,
+            routed: filled([0; LANES], width)?,
         }))
     }
 
@@ -177,50 +168,36 @@ impl History {
         (place * self.layers + layer) * self.width
     }
 
-    /// Records a step in `layer`. `trail` has the request's latest tokens, oldest first, and the last
-    /// of them routed `step`, at most [`MOST_ROWS`]. `ladder` has a use's soonness for the token
-    /// before it, the one before that, and so on.
+    /// Records that the token in `place` routed `ids` in `layer`. `earlier` gives the places of the
+    /// request's tokens before it, each with the soonness that this token has for it.
     #[simd]
-    pub fn record<'a, S: Simd>(
+    pub fn record<S: Simd>(
         &mut self,
         simd: S,
         layer: usize,
-        trail: &[Mark],
-        step: impl ExactSizeIterator<Item = &'a [i32]>,
-        ladder: &[u16],
+        place: usize,
+        ids: &[i32],
+        earlier: impl Iterator<Item = (usize, u16)> + Clone,
     ) {
         self.wipe(layer);
-        let (width, new, first) = (self.width, step.len(), trail.len() - step.len());
-        let (start, stride) = (self.row(0, layer), self.row(1, 0));
-        let (rows, routed) = (&mut self.soonness[start..], &mut self.routed[..new * width]);
-        let columns = &mut self.columns[layer * self.experts * self.blocks..];
-        routed.fill([0; LANES]);
-        for (token, (ids, &Mark { place, .. })) in step.zip(&trail[first..]).enumerate() {
-            for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
-                columns[expert * self.blocks + place / BLOCK][place % LANES] |=
-                    1 << (place / LANES % 16);
-                routed[expert / (4 * LANES) * new + token][expert % LANES] |=
-                    15 << (expert / LANES % 4 * 4);
-            }
+        let columns = &mut self.columns[layer * self.experts * self.blocks + place / BLOCK..];
+        self.routed.fill([0; LANES]);
+        for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
+            columns[expert * self.blocks][place % LANES] |= 1 << (place / LANES % 16);
+            self.routed[expert / (4 * LANES)][expert % LANES] |= 1 << (expert / LANES % 4 * 4);
         }
-
-        for (part, routed) in routed.chunks_exact(new).enumerate() {
-            let rows = &mut rows[part..];
-            if let [routed] = routed {
-                for (earlier, &soonness) in trail[..first].iter().rev().zip(ladder) {
-                    let soon = words(simd, routed) & (soonness * 0x1111);
-                    add_uses(rows, earlier.place * stride, width, soon);
-                }
-                continue;
-            }
-            for at in first.saturating_sub(ladder.len())..trail.len() - 1 {
-                let next = routed[(at + 1).saturating_sub(first)..].iter();
-                let mut soon = u16x16::splat(simd, 0);
-                for (routed, &soonness) in next.zip(&ladder[first.saturating_sub(at + 1)..]).rev() {
-                    let routed = words(simd, routed);
-                    soon = (soon & !routed) | (routed & (soonness * 0x1111));
-                }
-                add_uses(rows, trail[at].place * stride, width, soon);
+        let (start, stride) = (self.row(0, layer), self.row(1, 0));
+        let rows = &mut self.soonness[start..];
+        for (part, routed) in self.routed.iter().enumerate() {
+            let routed = words(simd, routed);
+            for (place, soonness) in earlier.clone() {
+                prefetch(simd, rows, place * stride + part + self.width);
+                let row = &mut rows[place * stride + part];
+                // The first use counts, so only nibbles that are still zero are set.
+                let known = words(simd, row);
+                let taken = known | (known >> 1);
+                let fresh = routed & !(taken | (taken >> 2));
+                (known | (fresh * soonness)).store_array(row);
             }
         }
     }
@@ -253,15 +230,4 @@ impl History {
         let steps = serials.chunk_by(|&a, &b| origin(a).call == origin(b).call);
         steps.map(|step| step.iter().map(&mut token).collect()).collect()
     }
-}
-
-/// Copies `soon` into the nibbles of `rows[at]` that are still zero: the first use counts. The
-/// token's row for the next layer is `width` further.
-#[inline(always)]
-fn add_uses<S: Simd>(rows: &mut [Words], at: usize, width: usize, soon: u16x16<S>) {
-    prefetch(soon.simd, rows, at + width);
-    let known = words(soon.simd, &rows[at]);
-    let taken = known | (known >> 1);
-    let taken = ((taken | (taken >> 2)) & 0x1111) * 15;
-    (known | (soon & !taken)).store_array(&mut rows[at]);
 }
