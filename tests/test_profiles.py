@@ -149,8 +149,8 @@ def test_modules_that_quantisation_skips_keep_their_size(skipped):
     [
         ({"num_experts": None, "num_experts_per_tok": None}, "dense model"),
         ({"first_k_dense_replace": 16}, "dense model"),
-        ({"hidden_size": None}, "no positive hidden_size"),
-        ({"vocab_size": "many"}, "no positive vocab_size"),
+        ({"hidden_size": None}, "it has no hidden_size"),
+        ({"vocab_size": "many"}, 'its vocab_size is "many", not a positive'),
         ({"num_experts_per_tok": 65}, "top-k is 65"),
         ({"num_hidden_layers": 10**12}, "absurd"),
         ({"hidden_size": 10**18}, "absurd"),

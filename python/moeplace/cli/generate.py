@@ -32,10 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from moeplace import hf
 
-    if arguments.json:
-        answer = runner.answer(prompt)
-    else:
-        answer = runner.answer(prompt, lambda text: print(text, end="", flush=True))
+    answer = runner.answer(prompt) if arguments.json else runner.answer(prompt, _show)
     stats, decoded = hf.stats(runner.model), answer.tokens - 1
     figures = {
         "text": answer.text,
@@ -51,6 +48,12 @@ def run(arguments: argparse.Namespace) -> None:
         if not decoded:
             raise ValueError(f"{records}: one token is too few to time, so no record was added")
         _append(Path(records), RunRecord(stats.plan, decoded, answer.decode_seconds))
+
+
+def _show(text: str) -> None:
+    """A model writes characters that some terminals lack."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
 def _summary(figures: dict[str, Any]) -> str:

@@ -16,6 +16,8 @@ def naming(path: str) -> Iterator[None]:
     """Adds a file's name to what is wrong with it."""
     try:
         yield
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: its JSON is not valid: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 

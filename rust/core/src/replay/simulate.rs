@@ -95,6 +95,7 @@ impl<'a> Replay<'a> {
 
     /// Replays whole steps until about `ids` ids are done, so that the caller can stop or report in
     /// between. Returns the result once the trace has ended.
+    #[inline(never)] // Inside its caller's loop it runs slower.
     pub fn advance(&mut self, ids: usize) -> Result<Option<ReplayResult>, PlacementError> {
         let tokens = ids / (self.trace.layers * self.trace.top_k).max(1);
         let pause = self.next.saturating_add(tokens);

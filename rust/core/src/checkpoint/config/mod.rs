@@ -120,7 +120,13 @@ impl<'a> Config<'a> {
 
     fn need(self, keys: &[&str]) -> Result<f64, Fault> {
         let advice = "give the folder of its weights or its id on the Hub instead";
-        self.number(keys).ok_or_else(|| format!("it has no positive {}; {advice}", keys[0]).into())
+        let fault = || match keys.iter().find_map(|key| Some((key, self.get(key)?))) {
+            Some((key, value)) => {
+                format!("its {key} is {:.40}, not a positive whole number", value.to_string())
+            }
+            None => format!("it has no {}; {advice}", keys[0]),
+        };
+        self.number(keys).ok_or_else(|| fault().into())
     }
 
     fn is_set(self, key: &str) -> bool {
