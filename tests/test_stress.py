@@ -1,4 +1,4 @@
-"""Threads, forks, interrupts, and sizes ten times the usual. `make bench` has the long run."""
+"""Threads, forks, interrupts, a full disk, and sizes ten times the usual."""
 
 import hashlib
 import os
@@ -16,7 +16,7 @@ import pytest
 
 from models import write_family
 from moeplace import Checkpoint, ExpertPool, Trace, place_experts, place_step, place_waves, simulate
-from support import POLICIES
+from support import POLICIES, ROOT
 
 # Python warns of just what these tests do on purpose.
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -179,3 +179,25 @@ assert len(checkpoint.fetch(0, range(40))) == 40
 """
     run = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "run_records.add_run_record(file, moeplace.RunRecord.from_json(open(file).read()))",
+        "plot.draw([dict(policy='lru', refresh_interval=1, slots=1, **row)], 'title', file)",
+    ],
+)
+def test_a_full_disk_leaves_a_commands_file_as_it_was(tmp_path, write):
+    before = (ROOT / "tests" / "data" / "run-record-v1.json").read_bytes()
+    (file := tmp_path / "kept").write_bytes(before)
+    program = f"""
+import resource, sys, matplotlib.figure, moeplace
+from moeplace.cli import plot, run_records
+file, row = sys.argv[1], dict(memory_bytes=None, misses_per_token=1)
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(before) + 100},) * 2)
+{write}
+"""
+    run = subprocess.run([sys.executable, "-c", program, file], capture_output=True, text=True)
+    assert f"File too large: '{file}'" in run.stderr
+    assert (file.read_bytes(), list(tmp_path.iterdir())) == (before, [file])

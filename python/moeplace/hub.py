@@ -56,7 +56,13 @@ def explained(source: str) -> Iterator[None]:
     # The client's HTTP library differs between its versions. Its errors all derive from this.
     http_error = errors.HfHubHTTPError.__mro__[1]
     try:
-        yield
+        try:
+            yield
+        except errors.LocalEntryNotFoundError as error:
+            # A download hides the Hub's answer behind its failure to find a copy.
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise error.__cause__ from None
+            raise
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if isinstance(error, errors.GatedRepoError):

@@ -98,6 +98,7 @@ def test_a_cap_that_is_too_small_names_the_least_that_works(saved):
         ("llama4_text", {}, "Llama4ForCausalLM.*experts interface"),
         ("llama", {}, "LlamaForCausalLM.*dense"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "GptOss.*quantised"),
+        ("mixtral", {"hidden_size": "64"}, r"config\.json: .*hidden_size"),
         ("mixtral", {"model_type": "unheard_of"}, "no model of the type 'unheard_of'"),
     ],
 )
@@ -153,5 +154,6 @@ def test_weights_that_are_missing_or_misshapen(tmp_path):
 def test_only_its_own_models_have_stats_and_they_are_not_saved(saved, tmp_path):
     with pytest.raises(TypeError, match="must come from"):
         hf.stats(resident(saved("olmoe")))
-    with pytest.raises(ValueError, match="cannot be saved"):
-        hf.load(saved("olmoe")).save_pretrained(tmp_path)
+    for part in (model := hf.load(saved("olmoe")), model.model):
+        with pytest.raises(ValueError, match="cannot be saved"):
+            part.save_pretrained(tmp_path)

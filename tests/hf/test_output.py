@@ -133,6 +133,31 @@ def test_torchs_own_tensors_are_routing(dtype):
     assert p.slots.tolist() == [[0, 1], [2, 0]]
 
 
+@pytest.mark.parametrize("broken_file", [False, True])
+def test_generation_settings_in_the_models_configuration(tmp_path, broken_file):
+    file = tiny.save(tmp_path, "olmoe") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"repetition_penalty": 5.0}))
+    (tmp_path / "generation_config.json").unlink()
+    if broken_file:
+        (tmp_path / "generation_config.json").write_text("{")
+    for model in (resident(tmp_path), hf.load(tmp_path)):
+        assert model.generation_config.repetition_penalty == 5.0
+
+
+def test_loading_in_inference_mode(saved):
+    folder = saved("mixtral")
+    with torch.inference_mode():
+        model = hf.load(folder, memory=room(folder, -2), device="cpu")
+        assert torch.equal(logits(model), logits(resident(folder)))
+    assert torch.equal(logits(model), logits(resident(folder)))
+
+
+def test_a_plans_budget_holds_with_a_wider_dtype(saved):
+    plan = planned(saved("mixtral"), 0, room(saved("mixtral"), 24))
+    model = hf.load(saved("mixtral"), plan=plan, dtype="float32")
+    assert plan.host_budget_bytes / 2 < held_bytes(model) <= plan.host_budget_bytes
+
+
 def test_tied_weights_are_held_once(saved):
     model = hf.load(saved("granitemoe"), device="cpu")
     assert model.lm_head.weight is model.get_input_embeddings().weight

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from moeplace import RunRecord
-from moeplace.cli.inputs import check_writable, read_run_records
+from moeplace.cli.inputs import check_writable
+from moeplace.cli.run_records import add_run_record, read_run_records
 from moeplace.cli.running import Runner, add_model_flags, checked_prompt
 from moeplace.sizes import format_size
 
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     if records is not None:
         if not decoded:
             raise ValueError(f"{records}: one token is too few to time, so no record was added")
-        _append(Path(records), RunRecord(stats.plan, decoded, answer.decode_seconds))
+        add_run_record(records, RunRecord(stats.plan, decoded, answer.decode_seconds))
 
 
 def _show(text: str) -> None:
@@ -69,17 +70,6 @@ def _summary(figures: dict[str, Any]) -> str:
         + (f"; {format_size(on_device)} on the GPU" if on_device else ""),
     }
     return "\n\n" + "\n".join(f"{name:19}{value}" for name, value in rows.items())
-
-
-def _append(path: Path, record: RunRecord) -> None:
-    """In the file's own encoding, and in one write, so that runs can share the file."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        before = file.read()
-        encoding = json.detect_encoding(before)
-        is_mid_line = before.decode(encoding)[-1:] not in ("", "\n")
-        line = ("\n" * is_mid_line + record.to_json() + "\n").encode(encoding)
-        file.write(line.removeprefix("".encode(encoding)))
 
 
 def _peak_resident_bytes() -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moeplace import RunRecord, Trace
+from moeplace import Trace
 
 
 @contextmanager
@@ -51,14 +51,3 @@ def load_trace(path: str, **keywords: Any) -> Trace:
         if trace.num_experts > 1 and trace.experts.max() <= 0:
             raise ValueError("every id is zero or padding: nothing was captured")
     return trace
-
-
-def read_run_records(path: str) -> list[RunRecord]:
-    """From JSON values one after another, each a record or a list of them."""
-    records = []
-    with naming(path):
-        text, decoder, end = read_text(path), json.JSONDecoder(), 0
-        while rest := text[end:].lstrip():
-            value, end = decoder.raw_decode(text, len(text) - len(rest))
-            records += value if isinstance(value, list) else [value]
-        return [RunRecord.from_json(json.dumps(record)) for record in records]

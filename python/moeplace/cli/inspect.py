@@ -3,12 +3,13 @@
 import argparse
 import json
 from itertools import groupby
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moeplace import Checkpoint
+from moeplace import Checkpoint, hub
 from moeplace.sizes import format_size
 
 
@@ -18,6 +19,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if hub.is_model_id(arguments.model) and not Path(arguments.model).exists():
+        raise ValueError(
+            f"{arguments.model}: it is no path here; for a model on the Hub, use `moeplace plan`"
+        )
     checkpoint = Checkpoint(arguments.model, top_k=arguments.top_k)
     profile = checkpoint.profile
     all_experts = sum(profile.expert_bytes) * profile.num_experts

@@ -5,7 +5,7 @@ import json
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from moeplace import (
     AutomaticPlannerPolicy,
@@ -16,10 +16,13 @@ from moeplace import (
     WorkerType,
     plan,
 )
-from moeplace.cli.inputs import load_trace, naming, read_run_records
+from moeplace.cli.inputs import load_trace, naming
 from moeplace.cli.plan_report import print_plan
+from moeplace.cli.run_records import read_run_records
 from moeplace.planning.forecast import forecast
 from moeplace.sizes import as_bytes, as_count, typed_size
+
+_Kind = TypeVar("_Kind", RuntimeType, WorkerType)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
     # Mistakes in these show before the Hub is asked.
     settings: dict[str, Any] = {
         "hardware": _hardware(arguments),
-        "runtime": arguments.runtime and RuntimeType.from_str(arguments.runtime),
-        "worker": WorkerType.from_str(arguments.worker),
+        "runtime": arguments.runtime and _choice(RuntimeType, "--runtime", arguments.runtime),
+        "worker": _choice(WorkerType, "--worker", arguments.worker),
         "fill_spare": not arguments.no_fill_spare,
     }
     if arguments.context is not None:
@@ -69,13 +72,26 @@ def run(arguments: argparse.Namespace) -> None:
         print_plan(chosen, profile, expected, command)
 
 
+def _free_bytes(flag: str, text: str) -> int:
+    if 0 < (count := as_bytes(flag, text)) < 4096 and not text[-1].isalpha():
+        raise ValueError(f"{flag} {text} is {count} bytes: add a unit, as in {text}G")
+    return count
+
+
+def _choice(kind: type[_Kind], flag: str, name: str) -> _Kind:
+    try:
+        return kind.from_str(name)
+    except ValueError as error:
+        raise ValueError(f"{error}; {flag} takes {', '.join(kind)}") from error
+
+
 def _hardware(arguments: argparse.Namespace) -> Hardware:
     given: dict[str, Any] = {}
     if arguments.device_memory is not None:
-        free = as_bytes("--device-memory", arguments.device_memory)
+        free = _free_bytes("--device-memory", arguments.device_memory)
         given |= {"device_free_bytes": free, "device_total_bytes": None, "device_name": None}
     if arguments.host_memory is not None:
-        given["host_free_bytes"] = as_bytes("--host-memory", arguments.host_memory)
+        given["host_free_bytes"] = _free_bytes("--host-memory", arguments.host_memory)
     if arguments.unified and given:
         return Hardware(**given, unified=True)
     detected = Hardware.detect()

@@ -1,6 +1,10 @@
 """The picture of a sweep."""
 
+import io
+from pathlib import Path
 from typing import Any
+
+from moeplace._native import write_atomically
 
 YARDSTICKS: dict[str, dict[str, Any]] = {
     "class-lru": {"linestyle": "--"},
@@ -36,4 +40,5 @@ def draw(rows: list[dict[str, Any]], title: str, path: str) -> None:
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=130)
+    figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=130)
+    write_atomically(path, picture.getvalue())

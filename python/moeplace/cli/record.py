@@ -30,6 +30,8 @@ def run(arguments: argparse.Namespace) -> None:
         )
     output = Path(arguments.output)
     check_writable(output)
+    if arguments.prompts is not None and output.exists() and output.samefile(arguments.prompts):
+        raise ValueError(f"{output}: it holds the prompts; give another file for the trace")
     runner = Runner(arguments)
 
     from moeplace import hf
@@ -49,4 +51,4 @@ def run(arguments: argparse.Namespace) -> None:
         counts = {"prompts": len(prompts), "tokens": tokens, "decode_tokens": decoded}
         print(json.dumps({"trace": arguments.output} | counts))
     else:
-        print(f"{output}: {tokens:,} tokens of {len(prompts):,} requests; {decoded:,} were decoded")
+        print(f"{output}: {tokens - decoded:,} prompt and {decoded:,} decode tokens")

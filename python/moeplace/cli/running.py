@@ -39,10 +39,13 @@ class Runner:
     """A model and its tokenizer, as the flags describe them."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        if not 0 <= arguments.temperature < float("inf"):
-            raise ValueError(f"--temperature must be 0 or more, got {arguments.temperature}")
+        if arguments.temperature and not 0.001 <= arguments.temperature <= 1000:
+            raise ValueError(
+                f"--temperature must be 0, or 0.001 to 1000, got {arguments.temperature}"
+            )
         self._settings = {
             "max_new_tokens": as_count("--max-new-tokens", arguments.max_new_tokens, least=1),
+            "num_beams": 1,
             "do_sample": arguments.temperature > 0,
         } | ({"temperature": arguments.temperature} if arguments.temperature else {})
         memory = None if arguments.memory is None else as_bytes("--memory", arguments.memory)
@@ -101,7 +104,12 @@ class _Stream:
     def __init__(self, tokenizer: Any, show: Callable[[str], None]) -> None:
         from transformers import TextIteratorStreamer
 
-        self._words = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._words = TextIteratorStreamer(
+            tokenizer,
+            skip_prompt=True,
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        )
         self._show = show
         self.times: list[float] = []
         self.text = ""

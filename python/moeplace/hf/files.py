@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 
 from moeplace import CheckpointError, hub
 
@@ -32,7 +33,10 @@ def read_config(source: str) -> Any:
         raise CheckpointError(f"{path}: it is not JSON with a model_type: {error}") from error
     if kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"{source}: transformers has no model of the type {kind!r}")
-    return transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    try:
+        return transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise CheckpointError(f"{path}: {' '.join(str(error).split())}") from error
 
 
 def weights_folder(source: str) -> Path:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import logging
 import os
 from pathlib import Path
@@ -23,6 +24,7 @@ from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
 from moeplace.sizes import as_bytes
 
 
+@torch.inference_mode(False)
 def load(
     name_or_path: str | os.PathLike[str],
     *,
@@ -112,11 +114,16 @@ def _default_device(plan: Plan | None) -> str:
 def _finish(model: Any, source: str, folder: Path) -> None:
     """The rest of what `from_pretrained` does."""
     model.name_or_path = model.config.name_or_path = source
-    if (folder / "generation_config.json").exists():
+    try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    except OSError:
+        fields = json.loads((folder / "config.json").read_bytes())
+        model.generation_config = transformers.GenerationConfig.from_model_config(fields)
     # Compiled code cannot call the pool.
     model.generation_config.disable_compile = True
-    model.save_pretrained = _refuse_to_save
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            vars(part)["save_pretrained"] = _refuse_to_save
 
 
 def _refuse_to_save(*_: object, **__: object) -> NoReturn:

@@ -77,10 +77,22 @@ class Memory:
         """Bytes where the model computes, and in a host's tier below that."""
         cache, profile = self.plan.expert_cache, self.reader.profile
         if cache is None:
-            return len(profile.moe_layers) * profile.num_experts * profile.slot_bytes, 0
-        if self.plan.compute_tier == "host":
-            return cache.host_bytes, 0
-        return cache.device_bytes, cache.host_bytes
+            fast, host = len(profile.moe_layers) * profile.num_experts * profile.slot_bytes, 0
+        elif self.plan.compute_tier == "host":
+            fast, host = cache.host_bytes, 0
+        else:
+            fast, host = cache.device_bytes, cache.host_bytes
+        return fast - self._overdraft(), host
+
+    def _overdraft(self) -> int:
+        """How far the other weights go beyond the plan's budget, as a wider dtype makes them."""
+        plan, sizes = self.plan, list(map(self._others.size, self._layers))
+        width = plan.layer_window or len(sizes)
+        layers = max(sum(sizes[first : first + width]) for first in range(len(sizes)))
+        tier = plan.compute_tier
+        spare: int = getattr(plan, f"{tier}_budget_bytes") - getattr(plan, f"{tier}_bytes")
+        room = spare + plan.bytes_of("weights") + plan.bytes_of("mtp")
+        return max(self._others.size(OUTSIDE) + layers - room, 0)
 
     def _pool(self, room: int, policy: str) -> tuple[ExpertPool, int]:
         """Sized by bytes, as a plan from an estimate may have guessed a slot's size wrong. A plan

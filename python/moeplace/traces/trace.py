@@ -120,7 +120,8 @@ class Trace:
             given = {"num_experts": num_experts, "num_layers": num_layers, "top_k": top_k}
             for name, value in given.items():
                 if value not in (None, getattr(trace, name)):
-                    raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}")
+                    hint = "" if model is None else ": is it another model's?"
+                    raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}{hint}")
         except ShapeError as error:
             raise ShapeError(f"{os.fspath(path)}: {error.cause}", *error.keywords) from None
         except (TypeError, ValueError) as error:

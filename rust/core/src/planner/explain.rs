@@ -233,8 +233,10 @@ pub(super) fn too_little(job: &Job<'_>, rejected: &[Rejected]) -> PlanError {
         format!("{bytes} bytes ({}) are missing from the {tier} budget of {budget}", Size(bytes))
     });
     let mut parts = vec![missing.collect::<Vec<_>>().join(", and ")];
-    let mut advice =
-        vec!["free more memory".to_owned(), "lower memory_headroom_percent".to_owned()];
+    let mut advice = vec![
+        "free more memory".to_owned(),
+        "lower the planner policy's memory_headroom_percent".to_owned(),
+    ];
     if job.kv_bytes(0) > usage.excess(job.budgets) {
         advice.push(format!("shorten the context, whose KV cache takes {}", Size(job.kv_bytes(0))));
     }
