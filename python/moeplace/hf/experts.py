@@ -83,7 +83,8 @@ def _likely(router: Any, states: Tensor, top_k: int) -> NDArray[np.int64]:
     scores = nn.functional.linear(
         states.to(router.weight.dtype), router.weight, getattr(router, "bias", None)
     )
-    best: NDArray[np.int64] = scores.topk(top_k).indices.cpu().numpy()
+    # The last of a top-k are wrong so often that their reads cost more than they save.
+    best: NDArray[np.int64] = scores.topk(top_k - top_k // 4).indices.cpu().numpy()
     return best.T.ravel()
 
 
