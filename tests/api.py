@@ -14,10 +14,7 @@ def pinned(name):
 
 def signature(function):
     """Without annotations, or `self`."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return "(...)"  # The enums' methods are closures, which have none.
+    parameters = inspect.signature(function).parameters.values()
     bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
     return str(inspect.Signature(bare))
 
@@ -36,7 +33,9 @@ def describe(name, thing):
     members = {key for base in own for key in (*vars(base), *inspect.get_annotations(base))}
     for key in sorted(members - set(getattr(thing, "__members__", ()))):
         if not key.startswith("_"):
-            lines += describe(f"{name}.{key}", getattr(thing, key, None))
+            # The enums' methods are closures, which have no signatures.
+            member = None if issubclass(thing, enum.Enum) else getattr(thing, key, None)
+            lines += describe(f"{name}.{key}", member)
     return lines
 
 

@@ -1,7 +1,7 @@
 """Runs a transformers model with its experts in slots.
 
-It uses only moeplace's public API, so it is also a worked example for engine authors: start with
-`tiers`, then `experts`.
+It plans, places and reads through moeplace's public API alone, so it is also a worked example for
+engine authors: start with `tiers`, then `experts`.
 """
 
 from moeplace import extras
