@@ -1,6 +1,7 @@
 """The tiers, with copies that are late, out of order, or fail halfway."""
 
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from moeplace.hf.copiers import UploadCopier
 from moeplace.hf.devices import Device
 from moeplace.hf.slots import Slots
 from moeplace.hf.tiers import Tier
+from moeplace.hf.workers import Workers
 
 LAYERS, EXPERTS = 3, 8
 
@@ -91,3 +93,28 @@ def test_residents_are_used_while_the_others_arrive():
     tier.serve(0, np.array([5, 6]), lambda *_: None)
     tier.serve(0, np.array([1, 5, 2, 6]), lambda expert, _: order.append(expert))
     assert (sorted(order[:2]), order[2:]) == ([5, 6], [1, 2])
+
+
+def test_workers_survive_an_interrupt_before_any_instruction():
+    """Python checks for signals at fewer places than this, but at no others."""
+    workers, stops = Workers(2), 0
+    for moment in range(200):
+        left = iter(range(moment))
+
+        def trace(frame, event, _, left=left):
+            frame.f_trace_opcodes = True
+            if event == "opcode" and next(left, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        previous = sys.gettrace()
+        try:
+            sys.settrace(trace)
+            workers.submit(time.sleep, 0.001).result()
+        except KeyboardInterrupt:
+            stops += 1
+        finally:
+            sys.settrace(previous)
+        workers.stop()
+        assert workers.submit(abs, -moment).result() == moment
+    assert stops > 30

@@ -1,14 +1,12 @@
 """The two ways that slots are filled: from disk, and from a tier in host memory."""
 
-from concurrent.futures import Future
-
 import numpy as np
 
 from moeplace.hf.devices import Device, Fence
 from moeplace.hf.reader import Reader
 from moeplace.hf.slots import Slots
 from moeplace.hf.tiers import Rows, Tier
-from moeplace.hf.workers import Workers
+from moeplace.hf.workers import Future, Workers
 
 # A second read keeps the drive busy while the first ends. More take time from computing.
 _READS_AT_ONCE = 2
@@ -55,11 +53,11 @@ class UploadCopier:
             row = experts.index(expert)
             target = self._slots.of(layer, expert, int(loads[row, 2]))
             self._device.copy(target, self._host_slots.of(layer, expert, host_slot), after=fence)
-            copies[row].set_result(None)
+            copies[row].end()
 
         try:
             self._host.serve(layer, np.array(experts), upload, prefill=prefill)
         except Exception as error:
             for copy in copies:
-                if not copy.done():
-                    copy.set_exception(error)
+                if not copy.has_ended:
+                    copy.end(error=error)

@@ -1,13 +1,13 @@
 """A pool's slots, and the copies that fill them. Nothing here knows what kind of memory it is."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from moeplace import ExpertPool, place_waves, prefetch_experts
+from moeplace.hf.workers import Future
 
 Rows = NDArray[np.int32]
 """Rows of (layer, expert, slot)."""

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 from threading import RLock
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 
 from moeplace.hf.devices import Device
 from moeplace.hf.weights import OtherWeights, Values
-from moeplace.hf.workers import Workers
+from moeplace.hf.workers import Future, Workers
 
 
 class LayerWindow:
