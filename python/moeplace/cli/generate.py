@@ -2,10 +2,7 @@
 
 import argparse
 import json
-import re
-import resource
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +10,7 @@ from moeplace import RunRecord
 from moeplace.cli.inputs import check_writable
 from moeplace.cli.run_records import add_run_record, read_run_records
 from moeplace.cli.running import Runner, add_model_flags, checked_prompt
+from moeplace.planning import host
 from moeplace.sizes import format_size
 
 
@@ -41,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         "first_token_seconds": answer.first_token_seconds,
         "tokens_per_second": decoded / answer.decode_seconds if decoded else None,
         **stats.to_dict(),
-        "peak_memory_bytes": _peak_resident_bytes(),
+        "peak_memory_bytes": host.peak_bytes(),
         "peak_device_bytes": _peak_device_bytes(runner.model.device),
     }
     print(json.dumps(figures) if arguments.json else _summary(figures))
@@ -70,15 +68,6 @@ def _summary(figures: dict[str, Any]) -> str:
         + (f"; {format_size(on_device)} on the GPU" if on_device else ""),
     }
     return "\n\n" + "\n".join(f"{name:19}{value}" for name, value in rows.items())
-
-
-def _peak_resident_bytes() -> int:
-    # On Linux, getrusage also counts the process that started this one.
-    with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
-            return int(found[1]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def _peak_device_bytes(device: Any) -> int | None:

@@ -1,7 +1,8 @@
-"""How much host memory this process can still take."""
+"""How much host memory this process can still take, and has taken."""
 
 import platform
 import re
+import resource
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -44,6 +45,15 @@ def free_bytes(root: Path = Path("/")) -> int | None:
             used -= sum(stat.get(key, 0) for key in files.file_cache)
             rooms.append(max(limit - max(used, 0), 0))
     return min(rooms, default=None)
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident."""
+    # On Linux, getrusage also counts the process that started this one.
+    if kib := _numbers(_read(Path("/proc/self/status"))).get("VmHWM"):
+        return kib * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if platform.system() == "Darwin" else peak * 1024
 
 
 def _cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:

@@ -50,8 +50,6 @@ pub struct History {
     layers: usize,
     experts: usize,
     blocks: usize,
-    /// Vectors in a row of `soonness`.
-    width: usize,
     /// Tokens added so far.
     added: u64,
     /// By layer: the tokens whose places have been wiped in it. Each layer does its own part when
@@ -89,7 +87,6 @@ impl History {
             layers,
             experts,
             blocks,
-            width,
             added: 0,
             wiped: filled(0, layers)?,
             columns: Zeroed::new(layers * experts * blocks)?,
@@ -149,7 +146,7 @@ impl History {
     fn wipe(&mut self, layer: usize) {
         let first = self.wiped[layer].max(self.remembered().start).max(self.capacity() as u64);
         for serial in first..self.added {
-            let (place, width) = (self.place(serial), self.width);
+            let (place, width) = (self.place(serial), self.routed.len());
             let row = self.row(place, layer);
             self.soonness[row..row + width].fill([0; LANES]);
             if serial.is_multiple_of(BLOCK as u64) {
@@ -165,7 +162,7 @@ impl History {
     /// Where a token's soonness in `layer` starts.
     #[inline(always)]
     fn row(&self, place: usize, layer: usize) -> usize {
-        (place * self.layers + layer) * self.width
+        (place * self.layers + layer) * self.routed.len()
     }
 
     /// Records that the token in `place` routed `ids` in `layer`. `earlier` gives the places of the
@@ -191,7 +188,7 @@ impl History {
         for (part, routed) in self.routed.iter().enumerate() {
             let routed = words(simd, routed);
             for (place, soonness) in earlier.clone() {
-                prefetch(simd, rows, place * stride + part + self.width);
+                prefetch(simd, rows, place * stride + part + self.routed.len());
                 let row = &mut rows[place * stride + part];
                 // The first use counts, so only nibbles that are still zero are set.
                 let known = words(simd, row);

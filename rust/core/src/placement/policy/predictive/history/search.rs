@@ -134,7 +134,7 @@ impl History {
         for (&place, &weight) in places.iter().zip(weights) {
             let row = words(simd, &rows[usize::from(place) * stride]);
             // Most of these tokens will be neighbours in the next layer too.
-            prefetch(simd, rows, usize::from(place) * stride + self.width);
+            prefetch(simd, rows, usize::from(place) * stride + self.routed.len());
             for (votes, nibble) in votes.iter_mut().zip(0..) {
                 *votes += ((row >> (4 * nibble)) & 15) * weight;
             }
