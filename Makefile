@@ -10,7 +10,7 @@ unexport CONDA_PREFIX
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: build demo test test-all bench lint format
+.PHONY: build demo test test-all gpu-check bench lint format
 
 build: $(VENV)/.built
 
@@ -25,8 +25,11 @@ test: build
 test-all: test $(VENV)/.hf
 	"$(BIN)/pytest" tests/hf
 
+# It needs a GPU, but no network once the environment is there.
+gpu-check: $(VENV)/.hf
+	"$(BIN)/python" benches/gpu_check.py
+
 bench: $(VENV)/.hf
-	"$(BIN)/pip" install accelerate
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
@@ -50,4 +53,5 @@ $(VENV)/.built: pyproject.toml $(RUST)
 
 $(VENV)/.hf: $(VENV)/.built
 	"$(BIN)/maturin" develop --quiet --release --extras hf
+	"$(BIN)/pip" install accelerate
 	touch $@

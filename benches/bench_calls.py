@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import moeplace
+from models import write_sparse
 from moeplace import reference
 from moeplace.cli.demo import bundled_trace
 from rivals import NumpyTide, OrderedDictLru
@@ -158,3 +159,33 @@ def test_growth(race, report):
             loads_a_call=f"{stats.loads / stats.calls:.1f}",
             time=f"{seconds[str(size)] / 4000 * 1e9:,.0f} ns",
         )
+
+
+@pytest.mark.parametrize("policy", ["lru", "predictive"])
+def test_serving_hits(race, report, trace, tmp_path, policy):
+    """Both sides have room for every expert. Ours runs the loop, and reads `ready.slots`."""
+    layers, experts = trace.num_layers, trace.num_experts
+    shapes = {f"h.{layer}.experts.w": ("U8", [experts, 1, 64]) for layer in range(layers)}
+    write_sparse(tmp_path / "model.safetensors", shapes)
+    checkpoint = moeplace.Checkpoint(tmp_path, top_k=trace.top_k)
+    cache = moeplace.ExpertCache(checkpoint, slots=layers * experts, policy=policy)
+
+    def ours(calls):
+        serve = cache.serve
+        for layer, routing in calls:
+            for ready in serve(layer, routing):
+                _ = ready.slots
+
+    calls = calls_of(trace.experts[~trace.prefill], 1)
+    theirs, parts = rival_serving(OrderedDictLru(layers, experts).place), in_parts(calls, 1024)
+    ours(calls), theirs(calls)
+    loads = cache.stats().loads
+    seconds = race({"ours": (ours, parts), "theirs": (theirs, parts)}, 300)
+    assert cache.stats().loads == loads
+    report(
+        "`ExpertCache.serve` for one token, with only hits",
+        policy=policy,
+        ours=f"{seconds['ours'] / 1024 * 1e9:,.0f} ns",
+        OrderedDict_LRU=f"{seconds['theirs'] / 1024 * 1e9:,.0f} ns",
+        speed_up=f"{seconds['theirs'] / seconds['ours']:.1f}x",
+    )

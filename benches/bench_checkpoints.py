@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from models import BF16, write_gguf, write_sparse
-from moeplace import Checkpoint, reference
+from moeplace import Checkpoint, ExpertCache, reference
 from peak import measure
 
 TITLE = "Checkpoints"
@@ -149,20 +149,51 @@ def resident_mib():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
-@linux_only
-@pytest.mark.parametrize("direct", [True, False])
-def test_cold_reads(folder, report, direct):
-    """Both sides read every file once. Ours takes the experts in random order, 16 to a call."""
-    checkpoint = Checkpoint(folder, max_cached_shards=SHARDS)
+def reading_into(checkpoint, direct):
+    """All experts in random order, 16 to a call. It returns the last one's bytes."""
     out = np.ones((16, checkpoint.profile.slot_bytes), np.uint8)
     keys = np.random.default_rng(0).permutation(LAYERS * EXPERTS).reshape(-1, 16)
-    loads = np.stack(
-        [*np.divmod(keys, EXPERTS), np.broadcast_to(np.arange(16), keys.shape)], axis=-1
-    )
+    loads = np.stack([*np.divmod(keys, EXPERTS), np.broadcast_to(range(16), keys.shape)], axis=-1)
 
-    def ours():
+    def read():
         for rows in loads:
             checkpoint.read_into(rows, out, direct=direct)
+        return *loads[-1, -1, :2], out[-1].tobytes()
+
+    return read
+
+
+def serving(checkpoint):
+    """The same, as decoding routes them: 8 of one layer to a call, each a miss."""
+    cache, rng = ExpertCache(checkpoint, slots=16, policy="lru"), np.random.default_rng(0)
+    order = np.stack([rng.permutation(EXPERTS).reshape(-1, 8) for _ in range(LAYERS)], axis=1)
+
+    def read():
+        for step in order:
+            for layer, routing in enumerate(step):
+                *_, ready = cache.serve(layer, routing)
+        assert cache.stats().hits == 0
+        parts = ready.weights(routing[-1]).values()
+        return layer, routing[-1], b"".join(part.tobytes() for part in parts)
+
+    return read
+
+
+COLD_READS = {
+    "`ExpertCache.serve`": serving,
+    "`read_into`, direct": lambda checkpoint: reading_into(checkpoint, True),
+    "`read_into`, through the page cache": lambda checkpoint: reading_into(checkpoint, False),
+}
+
+
+@linux_only
+@pytest.mark.parametrize("way", COLD_READS)
+def test_cold_reads(folder, report, way):
+    """Both sides read every file once."""
+    checkpoint = Checkpoint(folder, max_cached_shards=SHARDS)
+    ours = COLD_READS[way](checkpoint)
+    layer, expert, last = ours()
+    assert last == b"".join(view.tobytes() for view in checkpoint.expert(layer, expert).values())
 
     def dd(block):
         for shard in checkpoint.shards:
@@ -185,11 +216,9 @@ def test_cold_reads(folder, report, direct):
     ]
     grown = resident_mib() - before
     mine, *theirs = map(median, zip(*rounds, strict=True))
-    last = Checkpoint(folder).expert(*loads[-1, -1, :2]).values()
-    assert out[-1].tobytes() == b"".join(view.tobytes() for view in last)
     report(
         "Cold reads of scattered experts",
-        direct=direct,
+        way=way,
         ours=f"{mine:.2f} GB/s",
         dd_at_its_best_block_size=f"{max(theirs):.2f} GB/s",
         of_its_rate=f"{mine / max(theirs):.0%}",

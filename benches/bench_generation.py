@@ -14,14 +14,13 @@ from statistics import fmean
 
 import pytest
 
-from support import granite_folder
+from support import ROOT, granite_folder
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
 CAP = "1200MiB"
-# What a plain LRU reads for a token at this cap.
-LRU_BYTES = 247e6
+RELEASE = "d55129f"
 TOKENS, SLOW_TOKENS = 49, 13
 PROMPTS = [
     "Explain how a refrigerator works.",
@@ -30,7 +29,9 @@ PROMPTS = [
 ]
 SIDES = {
     "moeplace": {"memory": CAP},
-    "resident": {"resident": True},
+    "last release": {"memory": CAP},
+    "resident, eager experts": {"resident": "eager"},
+    "resident, default experts": {"resident": None},
     "accelerate": {"accelerate": CAP},
     "no prefetch": {"memory": CAP, "prefetch": False},
     "`lru`": {"memory": CAP, "policy": "lru"},
@@ -39,6 +40,16 @@ SIDES = {
     "200 MiB": {"memory": "200MiB"},
 }
 SLOW = ("accelerate", "200 MiB")
+EAGER = "resident, eager experts"
+
+
+def last_release():
+    """A folder to import it from. It is built once, from this repository's history."""
+    folder = ROOT / "target" / f"release-{RELEASE}"
+    if not (folder / "moeplace").exists():
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder]
+        subprocess.run([*install, f"git+{ROOT.as_uri()}@{RELEASE}"], check=True)
+    return str(folder)
 
 
 def direct_rate(path, threads):
@@ -84,7 +95,8 @@ def test_generation(report, tmp_path):
         for name, side in SIDES.items():
             command = [sys.executable, program, folder, json.dumps(side), tmp_path]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes[name] = stack.enter_context(subprocess.Popen(command, **pipes))
+            env = os.environ | ({"PYTHONPATH": last_release()} if name == "last release" else {})
+            processes[name] = stack.enter_context(subprocess.Popen(command, **pipes, env=env))
             imported[name] = float(processes[name].stdout.readline())
         for prompt in PROMPTS:
             disk.append(max(direct_rate(folder / "model.safetensors", n) for n in (1, 8)))
@@ -94,16 +106,17 @@ def test_generation(report, tmp_path):
         return fmean(token[figure] for run in runs for token in run[name][tokens])
 
     rates = {name: 1 / mean(name, "seconds") for name in SIDES}
-    ceiling = min(rates["resident"], fmean(disk) / LRU_BYTES)
+    ceiling = min(rates[EAGER], fmean(disk) / mean("`lru`, no prefetch", "bytes"))
     for name, side in SIDES.items():
         is_ours = "memory" in side
         for run in runs if is_ours else []:
-            assert all(a["id"] == b["id"] for a, b in zip(run[name], run["resident"], strict=False))
+            assert all(a["id"] == b["id"] for a, b in zip(run[name], run[EAGER], strict=False))
         report(
             f"Generation; disk {fmean(disk) / 1e6:.0f} MB/s, ceiling {ceiling:.2f}",
             side=name,
             tokens_a_second=f"{rates[name]:.2f}",
             of_the_ceiling=f"{rates[name] / ceiling:.2f}",
+            against_the_last_release=f"{rates[name] / rates['last release']:.2f}x",
             against_accelerate=f"{rates[name] / rates['accelerate']:.1f}x",
             first_token=f"{mean(name, 'seconds', slice(1)):.1f} s",
             MB_a_token=f"{mean(name, 'bytes') / 1e6:.0f}" * is_ours,

@@ -28,8 +28,10 @@ def empty_page_cache(*folders):
 
 
 def load(folder, scratch, side):
-    if side.pop("resident", False):
-        model = GraniteMoeForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    if "resident" in side:
+        model = GraniteMoeForCausalLM.from_pretrained(
+            folder, experts_implementation=side["resident"]
+        )
     elif cap := side.pop("accelerate", None):
         offload = {"device_map": "auto", "max_memory": {"cpu": cap}, "offload_folder": scratch}
         model = GraniteMoeForCausalLM.from_pretrained(folder, **offload, **side)

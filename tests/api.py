@@ -19,6 +19,10 @@ def signature(function):
     return str(inspect.Signature(bare))
 
 
+def is_native(kind):
+    return inspect.isbuiltin(vars(kind).get("__new__"))
+
+
 def describe(name, thing):
     if not inspect.isclass(thing):
         return [name + (signature(thing) if callable(thing) else "")]
@@ -28,7 +32,9 @@ def describe(name, thing):
     elif issubclass(thing, Exception):
         lines = [f"{name} is a {thing.__base__.__name__}"]
     else:
-        can_be_made = "__init__" in vars(thing) or thing.__text_signature__
+        can_be_made = (
+            {"__init__", "__new__"} & vars(thing).keys() and not is_native(thing)
+        ) or thing.__text_signature__
         lines = [name + (signature(thing) if can_be_made else "")]
     members = {key for base in own for key in (*vars(base), *inspect.get_annotations(base))}
     for key in sorted(members - set(getattr(thing, "__members__", ()))):

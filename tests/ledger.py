@@ -19,6 +19,7 @@ class Ledger:
         self.set_capacity(options)
         self.holds = {self.place(n, slot): (n, e) for n, e, slot in pool.residents().tolist()}
         self.loaded_by = {}
+        self.later_waves = {}
         self.pinned = set(map(tuple, np.argwhere(options.get("pinned", [[]])).tolist()))
         self.uses = deque(maxlen=options["in_flight"])
         """The slots used by each of the latest calls."""
@@ -116,7 +117,8 @@ class Ledger:
         self.refreshes(layer, "refresh", prefill)
         residents = routed(layer, ids) & set(self.holds.values())
         served = []
-        for p in waves:
+        for number, p in enumerate(waves, 1):
+            self.later_waves[p] = waves[number:]
             self.uses.append(set())
             loaded = self.copy(p)
             found = self.read(layer, ids, p.slots)
@@ -147,7 +149,8 @@ class Ledger:
         self.counts["prefetch_loads"] += len(loaded)
 
     def cancel(self, p):
-        for place in [place for place in self.holds if self.loaded_by.get(place) is p]:
+        cancelled = [p, *self.later_waves.get(p, [])]
+        for place in [place for place in self.holds if self.loaded_by.get(place) in cancelled]:
             del self.holds[place]
 
     def can_resize(self, sizes):

@@ -155,6 +155,19 @@ def test_cancel_spares_a_slot_that_was_loaded_again_with_the_same_expert(impl):
     assert resident(pool) == []
 
 
+@pytest.mark.parametrize("slots", [2, 3])
+@pytest.mark.parametrize("failed", [0, 1, 2])
+def test_cancelling_a_wave_cancels_those_after_it(impl, slots, failed):
+    pool, written = impl.ExpertPool(1, 8, slots=slots), {}
+    waves = impl.place_waves(pool, 0, range(7))
+    for wave in waves[:failed]:
+        written |= {slot: expert for _, expert, slot in wave.loads.tolist()}
+    pool.cancel(waves[failed])
+    kept = {slot: expert for _, expert, slot in pool.residents().tolist()}
+    assert kept.items() <= written.items()
+    assert len(kept) == (2 if (slots, failed) == (3, 2) else 0)
+
+
 def test_results_own_their_data(impl):
     pool, routing = impl.ExpertPool(1, 8, slots=2), np.array([4, 5], np.int32)
     p, slot_map, stats = impl.place_experts(pool, 0, routing), pool.slot_map(), pool.stats()

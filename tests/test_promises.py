@@ -17,15 +17,15 @@ from moeplace import (
     reference,
 )
 from moeplace.cli import COMMANDS
-from moeplace.planning import plans
+from moeplace.planning import fields
 from support import ROOT
 
 DATA = ROOT / "tests" / "data"
 
 
 def public_names():
-    parts = [kind for kind in vars(plans).values() if is_dataclass(kind)]
-    parts = [kind for kind in parts if kind.__name__ not in moeplace.__all__]
+    parts = [kind for kind in vars(fields).values() if is_dataclass(kind)]
+    parts = [kind for kind in parts if kind not in (moeplace.Hardware, fields.PlanFields)]
     return [
         *describe_module(moeplace),
         *(line for kind in parts for line in describe(f"part of a plan: {kind.__name__}", kind)),

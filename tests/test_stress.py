@@ -95,6 +95,27 @@ def test_a_child_that_is_forked_in_the_middle_of_reads_can_serve(checkpoint):
     assert [parent.result() for parent in parents] == [None] * 3
 
 
+# Nothing between the first look and the second checks for a request to drop the GIL. So the other
+# thread, which is waiting for it by then, counts on only if a call lets go of it.
+FIRST_CALL = """
+import functools, operator, threading, numpy as np, moeplace
+pool, routing, counts = moeplace.ExpertPool(1, 4, slots=2), np.array([0, 1]), [0]
+def spin():
+    while True:
+        counts[0] += 1
+threading.Thread(target=spin, daemon=True).start()
+pause = functools.partial(sum, range(5_000_000))
+call = functools.partial(moeplace.{}, pool, 0, routing)
+_, before, _, after = map(operator.call, [pause, counts.copy, call, counts.copy])
+assert before == after
+"""
+
+
+@pytest.mark.parametrize("function", ["place_experts", "place_waves"])
+def test_even_the_first_call_keeps_the_gil_while_it_reads_an_array(function):
+    subprocess.run([sys.executable, "-c", FIRST_CALL.format(function)], check=True)
+
+
 def test_counts_can_be_sent_between_processes():
     pool = ExpertPool(2, 4, slots=2)
     place_experts(pool, 1, [[0, 1], [1, 2]], prefill=True)

@@ -11,6 +11,7 @@ from moeplace._native import (
     Checkpoint,
     CheckpointError,
     Counters,
+    ExpertCacheStats,
     ExpertPart,
     ExpertPool,
     ModelProfile,
@@ -19,6 +20,7 @@ from moeplace._native import (
     Placement,
     PlanError,
     PoolStats,
+    Ready,
     RuntimeType,
     ShardCache,
     SimulationResult,
@@ -29,6 +31,7 @@ from moeplace._native import (
     place_waves,
     prefetch_experts,
 )
+from moeplace.cache import ExpertCache, Recording
 from moeplace.planning import Hardware, Plan, RunRecord, plan
 from moeplace.traces import Trace, simulate
 
@@ -53,6 +56,8 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Counters",
+    "ExpertCache",
+    "ExpertCacheStats",
     "ExpertPart",
     "ExpertPool",
     "Hardware",
@@ -63,6 +68,8 @@ __all__ = [
     "Plan",
     "PlanError",
     "PoolStats",
+    "Ready",
+    "Recording",
     "RunRecord",
     "RuntimeType",
     "ShardCache",

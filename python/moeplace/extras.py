@@ -2,7 +2,12 @@
 
 from importlib.util import find_spec
 
-_PACKAGES = {"hub": ["huggingface_hub"], "plot": ["matplotlib"], "hf": ["torch", "transformers"]}
+_PACKAGES = {
+    "hub": ["huggingface_hub"],
+    "plot": ["matplotlib"],
+    "torch": ["torch"],
+    "hf": ["torch", "transformers"],
+}
 
 
 def require(extra: str, purpose: str) -> None:

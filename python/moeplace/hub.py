@@ -1,6 +1,8 @@
-"""A model's profile from the Hugging Face Hub: range requests for its headers, and no weights."""
+"""Models on the Hugging Face Hub: a profile from their headers alone, or a copy of the weights."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +44,29 @@ def load_profile(source: str) -> ModelProfile | None:
         if (copy := repository.cached(*file)) is None:
             raise
         return ModelProfile.load(copy).replace(name=source)
+
+
+def local_copy(source: str | os.PathLike[str]) -> Path:
+    """The path itself, or if it is a model id and no path here, that of its downloaded weights."""
+    if not isinstance(source, str) or os.path.lexists(source) or not is_model_id(source):
+        return Path(source)
+    extras.require("hub", f"{source!r} is no path here, and downloading it from the Hub")
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    owner, name, *file = source.split("/", 2)
+    with explained(source):
+        if not file:
+            patterns = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
+            folder = Path(snapshot_download(source, allow_patterns=patterns))
+            if any(folder.glob("*.safetensors")):
+                return folder
+        names = _native.choose_files(source, set(file or list_repo_files(source)))
+        wanted = (
+            ["*.safetensors", *names]
+            if names[0].endswith(".json")
+            else list(map(glob.escape, names))
+        )
+        return Path(snapshot_download(f"{owner}/{name}", allow_patterns=wanted), names[0])
 
 
 class _UnreachableError(CheckpointError):

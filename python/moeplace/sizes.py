@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import SupportsIndex
 
-from moeplace._native import format_size
+from moeplace._native import format_size, typed_size
 
 __all__ = ["as_bytes", "as_count", "format_size", "parse_size", "typed_size"]
 
@@ -20,12 +20,6 @@ def parse_size(text: str) -> int:
     number, prefix, ending = found.groups("")
     base = 1000 if ending.lower() == "b" else 1024
     return int(Fraction(number) * base ** " kmgt".index(prefix.lower()))
-
-
-def typed_size(count: int) -> str:
-    """A size to paste into a command: at least `count`, and within 1% of it if that is large."""
-    unit, name = (2**20, "MiB") if count >= 100 * 2**20 else (2**10, "KiB")
-    return f"{-(-count // unit)}{name}"
 
 
 def as_bytes(name: str, size: float | str) -> int:

@@ -1,10 +1,12 @@
 """What is refused, and what happens when a generation is cut off."""
 
 import json
+import os
 import random
 import re
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -78,6 +80,36 @@ def test_after_ctrl_c_at_any_moment_the_output_is_right(saved, way):
         assert torch.equal(logits(model, steps=3), expected)
     # Python drops an interrupt that comes inside a finalizer.
     assert stops >= 20
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_threads_get_right_logits_or_an_error_while_the_file_is_touched(saved, tmp_path, way):
+    folder, ids = shutil.copytree(saved("mixtral"), tmp_path / "model"), torch.arange(1, 13)[None]
+    model, wanted = hf.load(folder, device="cpu", **WAYS[way](folder)), resident(folder)(ids).logits
+
+    @torch.no_grad()
+    def attempt(number):
+        if number % 7 == 0:
+            os.utime(folder / "model.safetensors")
+        try:
+            return "right" if torch.equal(model(ids).logits, wanted) else "wrong"
+        except CheckpointError:
+            return "refused"
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(attempt, range(100), timeout=120)) == {"right", "refused"}
+
+
+def test_a_kv_cache_from_before_the_files_were_read_again_is_refused(saved, tmp_path):
+    folder, ids = shutil.copytree(saved("mixtral"), tmp_path / "model"), torch.arange(1, 13)[None]
+    model = hf.load(folder, device="cpu", memory=room(folder, 6))
+    cache = model(ids).cache
+    os.utime(folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="changed or replaced"):
+        model(ids)
+    with pytest.raises(CheckpointError, match="start the request again"):
+        model(ids[:, :1], cache=cache)
+    assert torch.equal(model(ids).logits, resident(folder)(ids).logits)
 
 
 def test_a_cap_that_is_too_small_names_the_least_that_works(saved):

@@ -166,7 +166,7 @@ def test_tied_weights_are_held_once(saved):
 def test_dropping_a_model_frees_its_slots_at_once(saved):
     model = hf.load(saved("mixtral"), memory=room(saved("mixtral"), 8), device="cpu")
     logits(model)
-    slots = weakref.ref(model.moeplace_parts.memory.slots)
+    slots = weakref.ref(model.moeplace_parts.memory.cache)
     del model
     assert slots() is None
 

@@ -14,6 +14,7 @@ from moeplace import (
     Plan,
     RuntimeType,
     WorkerType,
+    _native,
     plan,
 )
 from moeplace.cli.inputs import load_trace, naming
@@ -102,11 +103,5 @@ def _hardware(arguments: argparse.Namespace) -> Hardware:
 
 def _generate_command(chosen: Plan) -> list[str]:
     """With the cap under which the back end arrives at the same plan."""
-    tier = chosen.compute_tier
-    weights = getattr(chosen, f"{tier}_bytes") - chosen.bytes_of("kv_cache")
-    if chosen.streams_layers:
-        share = AutomaticPlannerPolicy().expert_cache_share_percent
-        room = getattr(chosen, f"{tier}_budget_bytes") - chosen.bytes_of("kv_cache")
-        weights = max(weights, min(chosen.bytes_of("experts") * 100 // share, room))
-    memory = typed_size(weights)
+    memory = typed_size(_native.memory_cap(chosen.to_json()))
     return ["moeplace", "generate", chosen.model or "MODEL", "--memory", memory, "--prompt", "Hi"]

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from moeplace import ModelProfile, Plan
-from moeplace.planning.plans import Allocation
+from moeplace.planning.fields import Allocation
 from moeplace.sizes import format_size
 
 _BAR_WIDTH = 60

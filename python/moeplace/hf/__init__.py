@@ -1,8 +1,4 @@
-"""Runs a transformers model with its experts in slots.
-
-It plans, places and reads through moeplace's public API alone, so it is also a worked example for
-engine authors: start with `tiers`, then `experts`.
-"""
+"""Runs a transformers model with its experts in an `ExpertCache`."""
 
 from moeplace import extras
 

@@ -27,13 +27,20 @@ class ExpertSum:
         """For a single token, which needs no gathering: where each expert is in its top-k."""
         if len(self._ranks) < len(first):
             self._ranks = {}
+        if not self._ranks:
+            # Sorted once for all experts, as each copy to a GPU would wait for its kernels.
+            by_rank = self.routing.T.ravel()
+            order = by_rank.argsort(kind="stable")
+            self._starts = by_rank[order].searchsorted(np.arange(module.num_experts + 1)).tolist()
+            found = np.stack(np.divmod(order, max(len(routing), 1)))
+            self._found = torch.from_numpy(found).to(states.device)
+            """The rank and the token of each id, in order of expert."""
 
     def add(self, expert: int, weights: Weights) -> None:
         if (rank := self._ranks.get(expert)) is not None:
             tokens, states, scores = None, self._states, self._scores[:, rank : rank + 1]
         else:
-            found = torch.from_numpy(np.stack(np.nonzero((self.routing == expert).T)))
-            ranks, tokens = found.to(self._states.device)
+            ranks, tokens = self._found[:, self._starts[expert] : self._starts[expert + 1]]
             states, scores = self._states[tokens], self._scores[tokens, ranks, None]
         module = self._module
         if module.has_gate:

@@ -1,14 +1,23 @@
 """All that differs between the CPU and a GPU."""
 
 import contextlib
+import logging
 import mmap
 import os
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from moeplace import Hardware
+from moeplace.hf.weights import Values
 
 Fence = torch.cuda.Event | None
 """A point in the compute stream. On the CPU, all work before it is already done."""
+Copy = tuple[Tensor, Tensor, int]
+"""A target, its source, and the host slot that the source is in."""
 
 
 class Device:
@@ -17,65 +26,137 @@ class Device:
     def __init__(self, place: torch.device) -> None:
         self.place = place
 
-    def slots(self, count: int, slot_bytes: int) -> torch.Tensor:
-        """Where the model computes."""
-        return self.host_slots(count, slot_bytes)
+    def hardware(self) -> Hardware:
+        """The memory that is free now."""
+        return Hardware(device_free_bytes=0, host_free_bytes=Hardware.detect().host_free_bytes)
 
-    def host_slots(self, count: int, slot_bytes: int) -> torch.Tensor:
-        """Whole pages, which take no memory until they are written."""
-        pages = mmap.mmap(-1, count * slot_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(pages, dtype=torch.uint8).view(count, slot_bytes)
+    def slots(self, count: int, slot_bytes: int) -> Tensor:
+        """Where the model computes, above a host tier."""
+        return torch.empty((count, slot_bytes), dtype=torch.uint8, device=self.place)
+
+    def host_buffer(self, count: int, slot_bytes: int) -> Tensor | None:
+        """Memory for a host tier, if the cache's own will not do."""
+        return None
 
     def fence(self) -> Fence:
         return None
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence) -> None:
-        """Returns when the copy has ended."""
-        target.copy_(source)
+    def upload(self, copies: list[Copy], after: Fence) -> None:
+        """Starts the copies."""
+        for target, source, _ in copies:
+            target.copy_(source)
 
-    def fetched(self, source: torch.Tensor) -> torch.Tensor:
-        """`source` where the model computes, once it is all there."""
-        return source
+    def compute_after_uploads(self) -> None:
+        """Has later kernels wait for the copies that were started. The caller does not wait."""
+
+    def finish_uploads(self) -> None:
+        """Returns when all copies have ended."""
+
+    def send(self, values: Values) -> Callable[[], Values]:
+        """Starts to copy `values` here. The result gives them, for kernels that are queued next."""
+        return lambda: values
 
 
 class CudaDevice(Device):
-    """A GPU. Copies have a stream of their own, so they overlap with computing."""
+    """A GPU. Copies have a stream of their own, so they overlap with computing.
+
+    Each call names its device: one that took the current device would make a context on GPU 0.
+    """
 
     def __init__(self, place: torch.device) -> None:
         super().__init__(place)
-        self._stream = torch.cuda.Stream(place)
+        with torch.cuda.device(place):
+            self._stream, self._runtime = torch.cuda.Stream(place), torch.cuda.cudart()
+        self._host: Tensor | None = None
+        self._pinned: dict[int, int] = {}
+        """By host slot: its address."""
+        self._can_pin = True
+        self._uploads: Fence = None
 
-    def slots(self, count: int, slot_bytes: int) -> torch.Tensor:
-        return torch.empty((count, slot_bytes), dtype=torch.uint8, device=self.place)
+    def hardware(self) -> Hardware:
+        here = Hardware.detect()
+        with torch.cuda.device(self.place):
+            free = torch.cuda.mem_get_info(self.place)[0]
+        return Hardware(
+            device_free_bytes=free, host_free_bytes=here.host_free_bytes, unified=here.unified
+        )
 
-    def host_slots(self, count: int, slot_bytes: int) -> torch.Tensor:
-        """Pinned in place, as torch's own pinned allocator rounds up to a power of two."""
-        slots, runtime = super().host_slots(count, slot_bytes), torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(slots.data_ptr(), slots.nbytes, 0))
+    def host_buffer(self, count: int, slot_bytes: int) -> Tensor:
+        """Rows of whole pages, so that each can be pinned when it is first used. A spare page lets
+        direct reads land in place.
+        """
+        width = (-(-slot_bytes // mmap.PAGESIZE) + 1) * mmap.PAGESIZE
+        pages = mmap.mmap(-1, count * width, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._host = torch.frombuffer(pages, dtype=torch.uint8).view(count, width)
         # The finalizer holds the pages, so that they outlive their registration.
-        weakref.finalize(self, lambda: runtime.cudaHostUnregister(slots.data_ptr())).atexit = False
-        return slots
+        held = torch.cuda.device(self.place), self._runtime, self._pinned, self._host
+        weakref.finalize(self, _unpin, *held).atexit = False
+        return self._host
 
     def fence(self) -> Fence:
-        event = torch.cuda.Event()
-        event.record(torch.cuda.current_stream(self.place))
+        with torch.cuda.device(self.place):
+            event: Fence = torch.cuda.current_stream(self.place).record_event()
         return event
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor, after: Fence) -> None:
-        with torch.cuda.stream(self._stream):
+    def upload(self, copies: list[Copy], after: Fence) -> None:
+        with torch.cuda.device(self.place), torch.cuda.stream(self._stream):
             if after is not None:
                 self._stream.wait_event(after)
-            target.copy_(source, non_blocking=True)
-        self._stream.synchronize()
+            try:
+                for target, source, host_slot in copies:
+                    self._pin(host_slot)
+                    target.copy_(source, non_blocking=True)
+            finally:
+                self._uploads = self._stream.record_event()
 
-    def fetched(self, source: torch.Tensor) -> torch.Tensor:
-        # The memory may be that of a layer whose kernels are still queued.
-        target = torch.empty_like(source, device=self.place)
-        self.copy(target, source, after=self.fence())
-        return target
+    def compute_after_uploads(self) -> None:
+        if self._uploads is not None:
+            with torch.cuda.device(self.place):
+                torch.cuda.current_stream(self.place).wait_event(self._uploads)
+
+    def finish_uploads(self) -> None:
+        if self._uploads is not None:
+            with torch.cuda.device(self.place):
+                self._uploads.synchronize()
+            self._uploads = None
+
+    def send(self, values: Values) -> Callable[[], Values]:
+        # The memory comes from the copy stream's pool, so no queued kernel can still be using it.
+        with torch.cuda.device(self.place), torch.cuda.stream(self._stream):
+            sent = {name: value.to(self.place, non_blocking=True) for name, value in values.items()}
+            arrival = self._stream.record_event()
+
+        def receive() -> Values:
+            with torch.cuda.device(self.place):
+                stream = torch.cuda.current_stream(self.place)
+                stream.wait_event(arrival)
+                for value in sent.values():
+                    # Once freed, it must not be used again before this stream is done with it.
+                    value.record_stream(stream)
+            return sent
+
+        return receive
+
+    def _pin(self, slot: int) -> None:
+        """In place, as torch's own pinned allocator rounds up to a power of two."""
+        if slot in self._pinned or not self._can_pin or self._host is None:
+            return
+        row = self._host[slot]
+        if int(self._runtime.cudaHostRegister(row.data_ptr(), row.nbytes, 0)) == 0:
+            self._pinned[slot] = row.data_ptr()
+            return
+        self._can_pin = False
+        # CUDA would report the failure again at the next kernel, so one is spent on that.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self.place)
+        message = "only %d of %d host slots could be pinned: uploads from the others are slower"
+        logging.getLogger("moeplace").warning(message, len(self._pinned), len(self._host))
+
+
+def _unpin(on_device: Any, runtime: Any, pinned: dict[int, int], _pages: Tensor) -> None:
+    with on_device:
+        for address in pinned.values():
+            runtime.cudaHostUnregister(address)
 
 
 def open_device(name: str | torch.device) -> Device:

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import StrictDataclassError
 
 from moeplace import CheckpointError, hub
-
-_INDEX = "model.safetensors.index.json"
 
 
 def read_config(source: str) -> Any:
@@ -37,15 +35,6 @@ def read_config(source: str) -> Any:
         return transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
     except StrictDataclassError as error:
         raise CheckpointError(f"{path}: {' '.join(str(error).split())}") from error
-
-
-def weights_folder(source: str) -> Path:
-    """Downloads the safetensors files, if they are on the Hub."""
-    if Path(source).is_dir():
-        return Path(source)
-    with hub.explained(source):
-        patterns = ["config.json", "generation_config.json", _INDEX, "model*.safetensors"]
-        return Path(snapshot_download(source, allow_patterns=patterns))
 
 
 def as_dtype(dtype: torch.dtype | str) -> torch.dtype:

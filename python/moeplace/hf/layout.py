@@ -3,7 +3,6 @@
 Slots hold the bytes as they are on disk. Where those need converting, it is done at each use.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from moeplace import Checkpoint, CheckpointError, ExpertPart
 from moeplace.hf.skeleton import Skeleton
-from moeplace.hf.slots import Slots
 from moeplace.hf.sources import Source
 
 
@@ -61,50 +60,49 @@ def _joined_shape(parts: list[ExpertPart]) -> tuple[int, ...]:
     return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
 
 
-class SlotLayout:
-    """Where one layer's weights are in a slot."""
+def scratch_bytes(weights: dict[str, Weight], layout: list[ExpertPart]) -> int:
+    """What one expert takes beside its slot while it is used: the weights to convert."""
+    by_name = {part.name: part for part in layout}
 
-    def __init__(self, weights: dict[str, Weight], parts: list[ExpertPart]) -> None:
-        by_name = {part.name: part for part in parts}
-        self._weights = weights
-        self._runs = {
-            name: _runs([by_name[part] for part in w.parts]) for name, w in weights.items()
-        }
-
-    def scratch_bytes(self) -> int:
-        """What one expert takes beside its slot while it is used."""
-        return sum(
-            math.prod(weight.shape) * weight.dtype.itemsize
-            for name, weight in self._weights.items()
-            if [torch_dtype(run[0].dtype) for run in self._runs[name]] != [weight.dtype]
+    def is_viewed(weight: Weight) -> bool:
+        parts = [by_name[name] for name in weight.parts]
+        return all(torch_dtype(part.dtype) == weight.dtype for part in parts) and all(
+            a.offset + a.nbytes == b.offset for a, b in pairwise(parts)
         )
 
-    def pieces(self, slots: Tensor) -> dict[str, list[Tensor]]:
-        """By weight: views of its pieces in all `slots`, with the slot as the first axis."""
-
-        def view(run: list[ExpertPart]) -> Tensor:
-            raw = slots[:, run[0].offset : run[-1].offset + run[-1].nbytes]
-            return raw.view(torch_dtype(run[0].dtype)).view(-1, *_joined_shape(run))
-
-        return {name: list(map(view, runs)) for name, runs in self._runs.items()}
+    sizes = (math.prod(w.shape) * w.dtype.itemsize for w in weights.values() if not is_viewed(w))
+    return sum(sizes)
 
 
 class SlotViews:
-    """One layer's experts, as they lie in a tier's slots."""
+    """One layer's experts, from views `[slots, ...]` of their parts."""
 
-    def __init__(self, layer: int, layout: SlotLayout, slots: Slots) -> None:
-        self._lead = functools.partial(slots.lead, layer)
-        self._pieces = functools.cache(lambda lead: layout.pieces(slots.after(lead)))
+    def __init__(self, weights: dict[str, Weight], parts: dict[str, Tensor]) -> None:
+        self._pieces = {
+            name: _pieces([parts[part] for part in weight.parts])
+            for name, weight in weights.items()
+        }
 
-    def weights(self, expert: int, slot: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    def weights(self, slot: int, dtype: torch.dtype) -> dict[str, Tensor]:
         def join(pieces: list[Tensor]) -> Tensor:
-            return torch.cat([piece[slot] for piece in pieces]) if pieces[1:] else pieces[0][slot]
+            whole = torch.cat([piece[slot] for piece in pieces]) if pieces[1:] else pieces[0][slot]
+            return whole if whole.dtype == dtype else whole.to(dtype)
 
-        by_name = self._pieces(self._lead(expert))
-        return {name: join(pieces).to(dtype) for name, pieces in by_name.items()}
+        return {name: join(pieces) for name, pieces in self._pieces.items()}
 
 
-def _runs(parts: list[ExpertPart]) -> list[list[ExpertPart]]:
-    """One run if the parts are neighbours, so that joining them is free; else each alone."""
-    touch = all((a.offset + a.nbytes, a.dtype) == (b.offset, b.dtype) for a, b in pairwise(parts))
-    return [parts] if touch else [[part] for part in parts]
+def _pieces(parts: list[Tensor]) -> list[Tensor]:
+    """One view of all `parts` if they are neighbours, so that joining them is free."""
+    are_neighbours = all(
+        (a.data_ptr() + a[0].nbytes, a.dtype) == (b.data_ptr(), b.dtype) for a, b in pairwise(parts)
+    )
+    if len(parts) == 1 or not are_neighbours:
+        return parts
+    first = parts[0]
+    shape = (len(first), sum(part.shape[1] for part in parts), *first.shape[2:])
+    if not first.is_cpu:
+        return [first.as_strided(shape, first.stride())]
+    # A cache's parts have separate storages, which torch would not let a view reach beyond.
+    raw = first.view(torch.uint8).numpy()
+    wider = as_strided(raw, (*shape[:-1], shape[-1] * first.itemsize), raw.strides)
+    return [torch.from_numpy(wider).view(first.dtype)]

@@ -1,7 +1,6 @@
 """`load`."""
 
 import copy
-import functools
 import json
 import logging
 import os
@@ -11,14 +10,15 @@ from typing import Any, Literal, NoReturn
 import torch
 import transformers
 
-from moeplace import Checkpoint, Plan
-from moeplace.hf import budget, files, skeleton
+import moeplace
+from moeplace import AutomaticPlannerPolicy, Checkpoint, Plan, hub
+from moeplace.hf import files, skeleton
 from moeplace.hf.devices import open_device
-from moeplace.hf.experts import SlottedExperts, find_router
-from moeplace.hf.layout import SlotLayout, SlotViews, match_parts, torch_dtype
+from moeplace.hf.experts import SlottedExperts
+from moeplace.hf.layout import SlotViews, match_parts, scratch_bytes, torch_dtype
 from moeplace.hf.memory import Memory
 from moeplace.hf.observing import Parts
-from moeplace.hf.reader import Reader
+from moeplace.hf.passes import Passes
 from moeplace.hf.sources import find_sources
 from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
 from moeplace.sizes import as_bytes
@@ -40,7 +40,7 @@ def load(
     Its logits are those of the fully resident model with eager experts, bit for bit. `memory`, in
     bytes or as text such as "1200MiB", caps the weights on `device`. With neither it nor a `plan`,
     the planner decides. `device` defaults to the GPU if there is one, and `dtype` to the model's
-    own. `prefetch` loads the experts that the next layer will probably route to.
+    own. `prefetch` loads the experts that the next layer will probably route to, while that pays.
     """
     if memory is not None and plan is not None:
         raise ValueError("give memory or plan, not both")
@@ -54,50 +54,39 @@ def load(
     dtype = config.dtype if dtype in (None, "auto") else files.as_dtype(dtype)
 
     # A model that cannot be run is refused before its weights are downloaded.
-    bones = skeleton.build(source, copy.deepcopy(config), dtype or torch.float32)
-    folder = files.weights_folder(source)
+    empty = skeleton.build(source, copy.deepcopy(config), dtype or torch.float32)
+    folder = hub.local_copy(source)
     survey = Checkpoint(folder)
     if dtype is None:
-        bones = skeleton.build(source, config, torch_dtype(survey.expert_layout(0)[0].dtype))
-    model = bones.model
+        empty = skeleton.build(source, config, torch_dtype(survey.expert_layout(0)[0].dtype))
+    model = empty.model
     sources = find_sources(model, survey.tensor_names())
-    matched = match_parts(bones, survey, sources)
-    routers = [find_router(bones, name) for name in bones.experts]
+    matched = match_parts(empty, survey, sources)
     compute_buffers(model, target.place)
-    for module, weights in zip(bones.experts.values(), matched, strict=True):
+    for module, weights in zip(empty.experts.values(), matched, strict=True):
         for name in weights:
             delattr(module, name)
-    others = OtherWeights(bones, survey, sources)
+    others = OtherWeights(empty, survey, sources)
 
     order = [part for weights in matched for weight in weights.values() for part in weight.parts]
-    open_checkpoint = functools.partial(
-        Checkpoint,
-        folder.absolute(),
-        max_cached_shards=(plan or budget.POLICY).max_cached_shards,
+    checkpoint = Checkpoint(
+        folder,
+        max_cached_shards=(plan or AutomaticPlannerPolicy()).max_cached_shards,
         part_order=list(dict.fromkeys(order)),
     )
-    checkpoint = open_checkpoint()
-    layouts = [
-        SlotLayout(weights, checkpoint.expert_layout(n)) for n, weights in enumerate(matched)
-    ]
+    stored, sizes = checkpoint.profile.replace(name=source), list(map(others.size, empty.layers))
     if plan is None:
-        outside = others.size(OUTSIDE) + max(layout.scratch_bytes() for layout in layouts)
-        profile = budget.held_profile(
-            checkpoint.profile, outside, list(map(others.size, bones.layers))
-        )
-        plan = budget.plan_for(profile.replace(name=source), target.place, cap)
-    budget.check_plan(plan, checkpoint.profile)
+        scratch = max(scratch_bytes(w, checkpoint.expert_layout(n)) for n, w in enumerate(matched))
+        profile = stored._as_held(others.size(OUTSIDE) + scratch, sizes)
+        plan = moeplace.plan(profile, hardware=target.hardware(), memory=cap)
+    profile = stored._as_held(others.size(OUTSIDE), sizes)
 
-    # What the plan leaves on disk must not fill the page cache instead.
-    reader = Reader(checkpoint, open_checkpoint, direct=plan.residency == "dense_disk_stream")
-    held = Memory(plan, target, reader, others, bones.layers, policy)
-    if not prefetch or plan.streams_layers:
-        routers = [None] * len(routers)
-    views = [SlotViews(layer, layout, held.slots) for layer, layout in enumerate(layouts)]
-    experts = SlottedExperts(held.tier, views, routers)
-    experts.install(bones)
-    model.register_forward_pre_hook(lambda *_: held.recover())
-    model.moeplace_parts = Parts(held, experts)
+    held = Memory(plan, profile, target, checkpoint, others, empty.layers, policy)
+    passes = Passes(len(matched), held.recover)
+    passes.install(empty)
+    views = [SlotViews(weights, held.tier.parts(n)) for n, weights in enumerate(matched)]
+    SlottedExperts(held.tier, views, passes, prefetch and not plan.streams_layers).install(empty)
+    model.moeplace_parts = Parts(held, passes)
     _finish(model, source, folder)
     return model
 

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeplace import Plan, PoolStats, Trace
-from moeplace.hf.experts import SlottedExperts
+from moeplace.hf.labels import Labels
 from moeplace.hf.memory import Memory
+from moeplace.hf.passes import Passes
 
 
 @dataclass
@@ -16,7 +17,7 @@ class Parts:
     """What `load` adds to a model."""
 
     memory: Memory
-    experts: SlottedExperts
+    passes: Passes
 
 
 def _parts(model: Any) -> Parts:
@@ -51,39 +52,36 @@ class Stats:
 def stats(model: Any) -> Stats:
     """A snapshot of what a model from `load` has done."""
     memory = _parts(model).memory
-    counts = memory.tier.pool.stats()
+    cache, (slots, counts, host_counts) = memory.cache.stats(), memory.tier.counts()
     return Stats(
         hits=counts.hits,
         loads=counts.loads,
         prefetch_loads=counts.prefetch_loads,
         prefetch_hits=counts.prefetch_hits,
         hit_rate=counts.hits / max(counts.hits + counts.loads, 1),
-        bytes_read=memory.reader.bytes_read,
-        slots=memory.slots.count,
+        bytes_read=memory.reader.bytes_read + cache.bytes_read,
+        slots=slots,
         pool=counts,
-        host_pool=memory.host.pool.stats() if memory.host else None,
+        host_pool=host_counts,
         plan=memory.plan,
     )
 
 
 class Recorder:
-    """Within `with`, records the routing of a model from `load`. A pass is a step, and each row of
-    a prompt starts a request. A batch's padding is routed too, so it is recorded.
+    """Within `with`, records the routing of a model from `load`, in all threads. A forward pass
+    is a step. A batch's padding is routed too, so it is recorded.
     """
 
     def __init__(self, model: Any) -> None:
-        self._experts = _parts(model).experts
-        self._layers: list[NDArray[np.int32]] = []
-        """The routing of the pass that is under way."""
-        self._steps: list[tuple[NDArray[np.int32], NDArray[np.int64], bool]] = []
-        self._first_request = self._requests = 0
+        self._passes, self._shape = _parts(model).passes, _parts(model).memory.plan.shape
+        self._steps: list[tuple[NDArray[np.int32], Labels]] = []
 
     def __enter__(self) -> Self:
-        self._experts.observers.append(self._observe)
+        self._passes.observers.append(self._steps.append)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._experts.observers.remove(self._observe)
+        self._passes.observers.remove(self._steps.append)
 
     @property
     def steps(self) -> int:
@@ -91,26 +89,15 @@ class Recorder:
         return len(self._steps)
 
     def trace(self) -> Trace:
-        """All passes that have ended."""
+        """All passes that have ended. Their requests are numbered from 0."""
         if not self._steps:
             raise ValueError("nothing was recorded: the model has not run")
-        routing, requests, prefill = zip(*self._steps, strict=True)
-        lengths = list(map(len, routing))
+        routing, labels = zip(*self._steps, strict=True)
+        requests, prefill = (np.concatenate(column) for column in zip(*labels, strict=True))
         return Trace(
             np.concatenate(routing),
-            self._experts.tier.pool.num_experts,
-            step=np.arange(len(lengths)).repeat(lengths),
-            request=np.concatenate(requests),
-            prefill=np.repeat(prefill, lengths),
+            self._shape.num_experts,
+            step=np.arange(len(routing)).repeat(list(map(len, routing))),
+            request=np.unique(requests, return_inverse=True)[1],
+            prefill=prefill,
         )
-
-    def _observe(
-        self, layer: int, routing: NDArray[np.int64], rows: NDArray[np.int64], prefill: bool
-    ) -> None:
-        self._layers[layer:] = [routing.astype(np.int32)]
-        if len(self._layers) == len(self._experts.views):
-            if prefill:
-                self._first_request = self._requests
-            requests = self._first_request + rows
-            self._requests = max(self._requests, int(requests[-1]) + 1)
-            self._steps.append((np.stack(self._layers, axis=1), requests, prefill))

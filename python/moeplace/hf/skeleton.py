@@ -19,6 +19,12 @@ class Skeleton:
     experts: dict[str, Any]
     """The module of each MoE layer's routed experts, by name."""
 
+    def decoder(self) -> nn.Module:
+        """The module that runs the layers."""
+        stack = next(iter(self.layers)).rpartition(".")[0]
+        found: nn.Module = self.model.get_submodule(stack.rpartition(".")[0])
+        return found
+
     def moe_layers(self) -> list[int]:
         numbers = {name: number for number, name in enumerate(self.layers)}
         return [numbers[layer_of(name)] for name in self.experts]

@@ -1,94 +1,136 @@
-"""A pool's slots, and the copies that fill them. Nothing here knows what kind of memory it is."""
+"""Where experts are computed from: the cache's own slots, or a GPU's that the cache feeds."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+from torch import Tensor
 
-from moeplace import ExpertPool, place_waves, prefetch_experts
-from moeplace.hf.workers import Future
-
-Rows = NDArray[np.int32]
-"""Rows of (layer, expert, slot)."""
-
-
-class Copier(Protocol):
-    """Fills slots in the background. Copies may end in any order, and may fail."""
-
-    def start(self, loads: Rows, prefill: bool) -> list[Future[None]]:
-        """A future for each of `loads`, which are all of one layer."""
-
-    def stop(self) -> None:
-        """Drops the copies that have not begun, and waits for the others. It can start again."""
+from moeplace import ExpertCache, ExpertPool, PoolStats, Ready, place_waves, prefetch_experts
+from moeplace.hf.devices import Device, Fence
+from moeplace.hf.labels import Labels
+from moeplace.hf.layout import torch_dtype
 
 
-class Tier:
-    """Serves each routed expert from a slot that holds all of it."""
+class Tier(Protocol):
+    def serve(
+        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+    ) -> Iterator[tuple[int, int]]:
+        """Each routed expert and its slot, which holds it until the next is asked for."""
 
-    def __init__(self, pool: ExpertPool, copier: Copier) -> None:
-        self.pool = pool
-        self._copier = copier
-        self._copies: dict[int, Future[None]] = {}
-        """By slot, oldest first: those that have not been waited for."""
-        self._is_sound = True
-        """Whether each slot in use is filled, or in `_copies`. An interrupt can come anywhere."""
+    def parts(self, layer: int) -> dict[str, Tensor]:
+        """Views `[slots, ...]`."""
+
+    def counts(self) -> tuple[int, PoolStats, PoolStats | None]:
+        """Its slots, its counters, and those of a host tier below it."""
+
+    def reset(self) -> None:
+        """Forgets whatever it holds beside the cache."""
+
+
+class HostTier:
+    def __init__(self, cache: ExpertCache) -> None:
+        self._cache = cache
 
     def serve(
-        self,
-        layer: int,
-        routing: NDArray[np.int64],
-        use: Callable[[int, int], None],
-        *,
-        prefill: bool = False,
-        requests: ArrayLike | None = None,
-        guess: Callable[[], ArrayLike] | None = None,
-    ) -> None:
-        """Calls `use(expert, slot)` once for each routed expert: residents first, while the others
-        arrive. The slot may be written again once that returns. `guess` gives the next layer's
-        likely experts.
-        """
+        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+    ) -> Iterator[tuple[int, int]]:
+        requests, prefill = labels
+        serve = self._cache.serve
+        for ready in serve(layer, routing, prefill=prefill, requests=requests, hidden=hidden):
+            yield from _members(ready)
+
+    def parts(self, layer: int) -> dict[str, Tensor]:
+        return self._cache.parts(layer)
+
+    def counts(self) -> tuple[int, PoolStats, None]:
+        stats = self._cache.stats()
+        return stats.slots, stats.pool, None
+
+    def reset(self) -> None:
+        pass
+
+
+class DeviceTier:
+    """Slots on a GPU. Their misses are served by the cache, and uploaded a round at a time."""
+
+    def __init__(self, cache: ExpertCache, device: Device, slots: int, policy: str) -> None:
+        profile = cache.checkpoint.profile
+        layers = range(len(profile.moe_layers))
+        self._cache, self._device, self._count = cache, device, slots
+        self._pool = ExpertPool(len(layers), profile.num_experts, slots=slots, policy=policy)
+        raw = device.slots(slots, profile.slot_bytes)
+        self._host_parts = [cache.parts(layer) for layer in layers]
+        self._parts = [
+            {
+                part.name: raw[:, part.offset :][:, : part.nbytes]
+                .view(torch_dtype(part.dtype))
+                .view(slots, *part.shape)
+                for part in cache.checkpoint.expert_layout(layer)
+            }
+            for layer in layers
+        ]
+        # The last of a top-k are guessed wrong so often that they cost more than they save.
+        self._guesses = profile.top_k - profile.top_k // 4
+        self._is_sound = True
+        """Whether the slots hold what the pool says. An interrupt can come anywhere."""
+
+    def serve(
+        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+    ) -> Iterator[tuple[int, int]]:
         if not self._is_sound:
             self.reset()
         self._is_sound = False
-        try:
-            waves = place_waves(self.pool, layer, routing, prefill=prefill, requests=requests)
-            for wave in waves:
-                self._start(wave.loads, prefill)
-                if guess and wave is waves[-1]:
-                    self._start(prefetch_experts(self.pool, layer + 1, guess()).loads, prefill)
-                experts = dict(
-                    zip(wave.slots.ravel().tolist(), routing.ravel().tolist(), strict=True)
-                )
-                experts.pop(-1, None)
-                arriving = [slot for slot in self._copies if slot in experts]
-                for slot in [*(experts.keys() - arriving), *arriving]:
-                    self._wait(slot)
-                    use(experts[slot], slot)
-            if not guess:
-                # Wrong guesses end here, so that none can fail in a later pass.
-                for slot in list(self._copies):
-                    self._wait(slot)
-        except BaseException:
-            self.reset()
-            raise
+        requests, prefill = labels
+        guesses = None
+        if hidden is not None and not prefill.any() and layer + 1 < len(self._parts):
+            guesses = self._cache.likely(layer + 1, hidden)[: self._guesses * len(routing)]
+        for wave in place_waves(self._pool, layer, routing, prefill=prefill, requests=requests):
+            # Kernels that are queued by now may still have to read the slots of these loads.
+            fence, loads = self._device.fence(), dict(wave.loads[:, 1:].tolist())
+            rounds = self._begin(layer, list(loads), bool(prefill.all()))
+            members = dict(zip(wave.slots.ravel().tolist(), routing.ravel().tolist(), strict=True))
+            yield from ((e, slot) for slot, e in members.items() if slot >= 0 and e not in loads)
+            for ready in rounds:
+                self._upload(layer, ready, loads, fence)
+                self._device.compute_after_uploads()
+                yield from ((expert, loads[expert]) for expert in ready.experts.tolist())
+                # The cache may write to these host slots once its loop goes on.
+                self._device.finish_uploads()
+        if guesses is not None:
+            self._prefetch(layer + 1, guesses, fence)
         self._is_sound = True
+
+    def parts(self, layer: int) -> dict[str, Tensor]:
+        return self._parts[layer]
+
+    def counts(self) -> tuple[int, PoolStats, PoolStats]:
+        return self._count, self._pool.stats(), self._cache.stats().pool
 
     def reset(self) -> None:
-        """Empties every slot. After a fault, that costs less than working out which are whole."""
-        self._is_sound = False
-        self._copier.stop()
-        self._copies.clear()
-        self.pool.clear()
-        self._is_sound = True
+        self._device.finish_uploads()
+        self._pool.clear()
 
-    def _start(self, loads: Rows, prefill: bool) -> None:
-        if slots := loads[:, 2].tolist():
-            for slot in slots:
-                # A prefetch may still be writing there.
-                self._wait(slot)
-            self._copies.update(zip(slots, self._copier.start(loads, prefill), strict=True))
+    def _begin(self, layer: int, experts: list[int], prefill: bool) -> Iterable[Ready]:
+        self._device.finish_uploads()
+        return self._cache.serve(layer, experts, prefill=prefill) if experts else ()
 
-    def _wait(self, slot: int) -> None:
-        if copy := self._copies.pop(slot, None):
-            copy.result()
+    def _upload(self, layer: int, ready: Ready, slots: dict[int, int], fence: Fence) -> None:
+        copies = [
+            (self._parts[layer][name][slots[expert]], part[host_slot], host_slot)
+            for expert, host_slot in _members(ready)
+            for name, part in self._host_parts[layer].items()
+        ]
+        self._device.upload(copies, after=fence)
+
+    def _prefetch(self, layer: int, guesses: NDArray[np.int32], fence: Fence) -> None:
+        """Uploads the guesses that the cache holds. Waiting for the disk would stall this layer."""
+        held = guesses[self._cache.slot_map(layer)[guesses] >= 0]
+        loads = dict(prefetch_experts(self._pool, layer, held).loads[:, 1:].tolist())
+        for ready in self._begin(layer, list(loads), prefill=False):
+            self._upload(layer, ready, loads, fence)
+
+
+def _members(ready: Ready) -> Iterator[tuple[int, int]]:
+    return zip(ready.experts.tolist(), ready.expert_slots.tolist(), strict=True)

@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -52,12 +53,20 @@ class OtherWeights:
     def size(self, group: str) -> int:
         return sum(wanted.nbytes for wanted in self._groups[group].values())
 
-    def read(self, reader: Reader, group: str) -> Values:
+    def start_reading(self, reader: Reader, group: str) -> Callable[[], Values]:
+        """Reads a group in the background. The result waits for that, and gives its values."""
+        names = {
+            stored for name in self._groups[group] for stored, _ in self._sources[name].tensors
+        }
+        coming = {name: reader.start(name) for name in sorted(names)}
+        return lambda: self.read(lambda name: coming.pop(name)(), group)
+
+    def read(self, read_tensor: Callable[[str], Tensor], group: str) -> Values:
         """A group's values, in host memory."""
         values: Values = {}
         for name, wanted in self._groups[group].items():
             if name not in values:
-                values |= self._sources[name].realize(self._model, reader.tensor)
+                values |= self._sources[name].realize(self._model, read_tensor)
             if values[name].shape != wanted.shape:
                 raise CheckpointError(
                     f"{self._name}: {name} has the shape {tuple(values[name].shape)}, but its "

@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from threading import RLock
 from typing import Any
 
+import torch
 from torch import nn
 
-from moeplace.hf.devices import Device
 from moeplace.hf.weights import OtherWeights, Values
-from moeplace.hf.workers import Future, Workers
 
 
 class LayerWindow:
@@ -20,40 +18,32 @@ class LayerWindow:
         weights: OtherWeights,
         layers: dict[str, nn.Module],
         width: int,
-        fetch: Callable[[str], Values],
-        device: Device,
+        start: Callable[[str], Callable[[], Values]],
+        place: torch.device,
     ) -> None:
-        """`fetch` gives a layer's values in host memory."""
+        """`start` begins to fetch a layer. Its result waits for that, and gives the values."""
         self._weights, self._names, self._width = weights, list(layers), width
-        self._fetch, self._device = fetch, device
-        self._coming: dict[str, Future[Values]] = {}
-        self._workers, self._lock = Workers(1), RLock()
+        self._start, self._place = start, place
+        self._coming: dict[str, Callable[[], Values]] = {}
         for number, (name, layer) in enumerate(layers.items()):
-            weights.detach(name, device.place)
+            weights.detach(name, place)
             # Not hooks: they are not called after a KeyboardInterrupt.
             call = functools.partial(self._call, number, layer.forward)
             layer.forward = functools.update_wrapper(call, layer.forward)
 
+    def forget(self) -> None:
+        """Drops what is on its way."""
+        self._coming.clear()
+
     def _call(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         window = self._names[number : number + self._width]
-        with self._lock:
-            try:
-                if not self._coming.keys() <= set(window):
-                    self._forget()
-                for name in window:
-                    if name not in self._coming:
-                        self._coming[name] = self._workers.submit(self._bring, name)
-                self._weights.attach(self._coming.pop(window[0]).result())
-                return forward(*args, **kwargs)
-            except BaseException:
-                self._forget()
-                raise
-            finally:
-                self._weights.detach(window[0], self._device.place)
-
-    def _bring(self, name: str) -> Values:
-        return {key: self._device.fetched(value) for key, value in self._fetch(name).items()}
-
-    def _forget(self) -> None:
-        self._coming.clear()
-        self._workers.stop()
+        try:
+            if number == 0 or not self._coming.keys() <= set(window):
+                self.forget()
+            for name in window:
+                if name not in self._coming:
+                    self._coming[name] = self._start(name)
+            self._weights.attach(self._coming.pop(window[0])())
+            return forward(*args, **kwargs)
+        finally:
+            self._weights.detach(window[0], self._place)

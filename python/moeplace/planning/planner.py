@@ -10,7 +10,7 @@ from moeplace import _native
 from moeplace._native import AutomaticPlannerPolicy, ModelProfile, RuntimeType, WorkerType
 from moeplace.planning.hardware import Hardware
 from moeplace.planning.plans import Plan, RunRecord
-from moeplace.sizes import as_count
+from moeplace.sizes import as_bytes, as_count
 
 _T = TypeVar("_T")
 
@@ -25,13 +25,15 @@ def plan(
     context_tokens: int | None = None,
     fill_spare: bool = True,
     prior_runs: Iterable[RunRecord] = (),
+    memory: int | str | None = None,
 ) -> Plan:
     """Decides where a model's weights go. Raises `PlanError` if nothing fits.
 
     `model` is a profile, or what `ModelProfile.load` takes. `hardware` defaults to this machine,
     and `runtime` to moeplace's own back end. `context_tokens` is the total over all requests.
     Without `fill_spare`, experts get the policy's share of each budget rather than all that is
-    left. The fastest of `prior_runs` that still fits is preferred.
+    left. The fastest of `prior_runs` that still fits is preferred. `memory` caps all weights where
+    the model computes, in place of what is free there: it takes no headroom, and no KV cache.
     """
     policy = AutomaticPlannerPolicy() if policy is None else policy
     hardware = Hardware.detect() if hardware is None else hardware
@@ -45,6 +47,7 @@ def plan(
         "worker": WorkerType.from_str(worker),
         "context_tokens": context_tokens,
         "fill_spare": bool(fill_spare),
+        "memory": None if memory is None else as_bytes("memory", memory),
         "prior_runs": list(map(asdict, runs)),
     }
     profile = model if isinstance(model, ModelProfile) else ModelProfile.load(model)

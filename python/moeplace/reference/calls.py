@@ -115,6 +115,8 @@ def place_waves(
             settle(pool, wave, seen.layer, members, is_prefill)
             in_wave = np.isin(seen.ids, [key % table.experts for key in members])
             wave.slots = np.where(in_wave, table.look_up(seen.layer, seen.ids), np.int32(-1))
+            for earlier in waves:
+                earlier.later_tickets.append(wave.ticket)
             waves.append(wave)
     return waves
 

@@ -103,7 +103,8 @@ class ExpertPool:
     def cancel(self, placement: Placement) -> None:
         if placement.owner is not self:
             raise ValueError("this placement comes from another pool")
-        self._vacate_where(lambda slot: slot.loaded_by is placement.ticket)
+        tickets = {placement.ticket, *placement.later_tickets}
+        self._vacate_where(lambda slot: slot.loaded_by in tickets)
 
     def clear(self) -> None:
         self._vacate_where(lambda _: True)

@@ -24,6 +24,8 @@ class Placement:
     hits: int = 0
     slots: NDArray[np.int32] = field(init=False)
     ticket: object = field(default_factory=object, repr=False)
+    later_tickets: list[object] = field(default_factory=list, repr=False)
+    """Those of the waves that follow it."""
     load_rows: list[Row] = field(default_factory=list)
     evicted_rows: list[Row] = field(default_factory=list)
     unplaced_ids: list[int] = field(default_factory=list)

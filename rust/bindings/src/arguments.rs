@@ -3,9 +3,9 @@
 use std::fmt::Display;
 
 use moeplace_core::config::WireEnum;
-use moeplace_core::placement::Mask;
+use moeplace_core::placement::{Mask, Routing};
 use numpy::{PyArray1, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyInt, PyList, PyRange, PyString, PyTuple};
 
@@ -54,6 +54,12 @@ pub fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
         },
         Ok,
     )
+}
+
+/// A layer's or an expert's number, whose range the core checks.
+pub fn index(name: &str, value: &Bound<'_, PyAny>) -> PyResult<i128> {
+    let too_large = || PyIndexError::new_err(format!("{name} {} is out of range", shown(value)));
+    integer::<i64>(name, value)?.map(i128::from).ok_or_else(too_large)
 }
 
 /// A member of `E`, from its name.
@@ -127,11 +133,13 @@ fn sequence_of_integers<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<
 pub fn labels(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
     let array = integers(name, value)?;
     check_flat(name, array.shape())?;
-    arrays::with_routing(&array, |labels| {
+    let copy = |labels: Routing<'_>| {
         let mut copy = room_for(labels.count())?;
         copy.extend((0..labels.count()).map(|at| labels.ids().get(at) as i64));
         Ok(copy)
-    })
+    };
+    // SAFETY: `copy` runs no Python code, and keeps the GIL.
+    unsafe { arrays::with_routing(&array, copy) }
 }
 
 /// Any array, list or CPU tensor of bools.
@@ -141,11 +149,13 @@ pub fn mask(name: &str, value: &Bound<'_, PyAny>) -> PyResult<Mask> {
         return Err(wrong_items(name, "bools", value, &array));
     }
     let bytes = array.call_method1("astype", ("uint8", "C"))?.cast_into()?;
-    arrays::with_routing(&bytes, |bytes| {
+    let copy = |bytes: Routing<'_>| {
         let mut values = room_for(bytes.count())?;
         values.extend((0..bytes.count()).map(|at| bytes.ids().get(at) != 0));
         Ok(Mask { shape: bytes.shape().to_vec(), values })
-    })
+    };
+    // SAFETY: `copy` runs no Python code, and keeps the GIL.
+    unsafe { arrays::with_routing(&bytes, copy) }
 }
 
 pub fn check_flat(name: &str, shape: &[usize]) -> PyResult<()> {
@@ -180,6 +190,15 @@ pub fn as_array<'py>(
         error
     })?;
     Ok(array.cast_into()?)
+}
+
+/// Memory to write to, as an array. A copy would take the bytes that were meant for the caller.
+pub fn shared_array<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+    let array = as_array(name, value, None)?;
+    if !array.is(value) && array.getattr("base")?.is_none() {
+        return Err(wrong_type(name, "an array, or share its memory with one", value));
+    }
+    Ok(array)
 }
 
 fn wrong_items(name: &str, kind: &str, value: &Bound<'_, PyAny>, array: &Array<'_>) -> PyErr {

@@ -2,8 +2,10 @@
 
 mod arguments;
 mod arrays;
+mod cache;
 mod checkpoint;
 mod config;
+mod errors;
 mod pickling;
 mod placement;
 mod planner;
@@ -16,8 +18,8 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    // rust-numpy would import it at the first call, and panic if that failed.
-    module.py().import("numpy")?;
+    arrays::prepare(module.py())?;
+    cache::register(module)?;
     checkpoint::register(module)?;
     config::register(module)?;
     placement::register(module)?;

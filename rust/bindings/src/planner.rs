@@ -1,6 +1,7 @@
 //! The planner. Requests, plans and run records cross as JSON, which is also how users store them.
 
-use moeplace_core::planner::{self as core, Plan, RunRecord, Size, Versioned};
+use moeplace_core::planner::{self as core, Plan, RunRecord, Versioned};
+use moeplace_core::size::Size;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -21,6 +22,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(make_plan, module)?)?;
     module.add_function(wrap_pyfunction!(checked_plan, module)?)?;
     module.add_function(wrap_pyfunction!(checked_run_record, module)?)?;
+    module.add_function(wrap_pyfunction!(planned_slots, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_cap, module)?)?;
+    module.add_function(wrap_pyfunction!(typed_size, module)?)?;
     module.add_function(wrap_pyfunction!(format_size, module)?)
 }
 
@@ -65,4 +69,25 @@ fn checked_run_record(text: &Bound<'_, PyAny>) -> PyResult<String> {
 #[pyfunction]
 fn format_size(count: u64) -> String {
     Size(count).to_string()
+}
+
+/// A size to paste into a command: at least `count`, and within 1% of it if that is large.
+#[pyfunction]
+fn typed_size(count: u64) -> String {
+    Size(count).typed()
+}
+
+/// The slots where the model computes, and those of a host tier or 0, for weights of the `held` sizes.
+#[pyfunction]
+fn planned_slots(plan: &str, held: &ModelProfile, is_on_gpu: bool) -> PyResult<(u64, u64)> {
+    Plan::from_json(plan)
+        .map_err(value_error)?
+        .slots_for(&held.sizes, is_on_gpu)
+        .map_err(value_error)
+}
+
+/// The cap on weights under which planning arrives at a plan again.
+#[pyfunction]
+fn memory_cap(plan: &str) -> PyResult<u64> {
+    Ok(Plan::from_json(plan).map_err(value_error)?.memory_cap())
 }

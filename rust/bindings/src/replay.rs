@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use moeplace_core::config::WireEnum;
-use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Slots};
+use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Routing, Slots};
 use moeplace_core::replay::{Replay, ReplayResult, Trace, Yardstick};
 use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -11,8 +11,9 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::arguments::{count, integers, shown, value_error};
 use crate::arrays;
+use crate::errors::refused;
 use crate::pickling::{Reduced, reduced, restored};
-use crate::placement::{ExpertPool, refused};
+use crate::placement::ExpertPool;
 
 /// The time between two looks for Ctrl-C, and how much is replayed between two looks at the clock.
 const STRETCH: Duration = Duration::from_millis(30);
@@ -118,12 +119,15 @@ fn checked_ids<'py>(
     let py = experts.py();
     let num_experts = count("num_experts", num_experts)?;
     PoolSettings::new(1, num_experts, Slots::Shared(0)).check().map_err(refused)?;
-    arrays::with_routing(&integers("experts", experts)?, |ids| {
-        let copy = |out: &mut [i32]| {
+    let experts = integers("experts", experts)?;
+    let copy = |out: &mut [i32]| {
+        let check = |ids: Routing<'_>| {
             ids.copy_checked("experts", num_experts, Isa::detect(), out).map_err(refused)
         };
-        Ok(arrays::new_with(py, ids.shape(), copy)?.0)
-    })
+        // SAFETY: the core runs no Python code, and keeps the GIL.
+        unsafe { arrays::with_routing(&experts, check) }
+    };
+    Ok(arrays::new_with(py, experts.shape(), copy)?.0)
 }
 
 /// If `keywords` name a policy that pools do not have, returns it and puts `lru` in its place.

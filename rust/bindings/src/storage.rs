@@ -1,16 +1,14 @@
 //! Files.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
-use moeplace_core::placement::{PlacementError, Pool, Snapshot};
-use moeplace_core::storage::{self, PoolFileError};
-use pyo3::exceptions::PyOSError;
+use moeplace_core::placement::{Pool, Snapshot};
+use moeplace_core::storage;
 use pyo3::prelude::*;
 
 use crate::arguments::value_error;
-use crate::placement::refused;
+use crate::errors::{os_error, unreadable};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(write_atomically, module)?)
@@ -28,26 +26,11 @@ pub fn encode_pool(py: Python<'_>, snapshot: Snapshot) -> PyResult<Vec<u8>> {
 }
 
 pub fn decode_pool(py: Python<'_>, data: &[u8]) -> PyResult<Pool> {
-    py.detach(|| storage::decode_pool(data)).map_err(|error| unreadable(error, Path::new("data")))
+    py.detach(|| storage::decode_pool(data))
+        .map_err(|error| unreadable(error, "a pool", Path::new("data")))
 }
 
 pub fn load_pool(py: Python<'_>, path: &Path) -> PyResult<Pool> {
-    py.detach(|| storage::decode_pool(File::open(path)?)).map_err(|error| unreadable(error, path))
-}
-
-fn unreadable(error: PoolFileError, path: &Path) -> PyErr {
-    match error {
-        PoolFileError::Io(error) => os_error(&error, path),
-        PoolFileError::Pool(error @ PlacementError::OutOfMemory(_)) => refused(error),
-        _ => value_error(format!("cannot load a pool from {}: {error}", path.display())),
-    }
-}
-
-/// The error that Python's own `open` would raise, with its number and the file's name.
-fn os_error(error: &io::Error, path: &Path) -> PyErr {
-    let Some(number) = error.raw_os_error() else {
-        return PyOSError::new_err(format!("{}: {error}", path.display()));
-    };
-    let text = error.to_string().replace(&format!(" (os error {number})"), "");
-    PyOSError::new_err((number, text, path.as_os_str().to_owned()))
+    py.detach(|| storage::decode_pool(File::open(path)?))
+        .map_err(|error| unreadable(error, "a pool", path))
 }

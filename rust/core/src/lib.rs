@@ -1,13 +1,17 @@
-//! Decides which experts of a Mixture-of-Experts model sit in fast memory.
+//! Decides which experts of a Mixture-of-Experts model sit in fast memory, and gets them there.
 //!
-//! This crate knows nothing of Python. [`checkpoint`], [`replay`] and [`storage`] build on [`placement`], which
-//! does no I/O. Nor does the [`planner`], which takes a checkpoint's profile.
+//! [`placement`] decides, and [`checkpoint`] reads; [`cache`] joins the two for an engine. The
+//! [`planner`] works from a [`model`]'s sizes alone. This crate knows nothing of Python or ggml.
 
 #![deny(unsafe_code)]
 
+pub mod cache;
 pub mod checkpoint;
 pub mod config;
+pub mod fork;
+pub mod model;
 pub mod placement;
 pub mod planner;
 pub mod replay;
+pub mod size;
 pub mod storage;

@@ -9,7 +9,7 @@ use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use super::header;
+use super::raw::header;
 
 /// Whether [`with_routing`] can read `array` as it is.
 #[inline]
@@ -17,10 +17,12 @@ pub fn is_plain_integers(array: &Bound<'_, PyUntypedArray>) -> bool {
     integer_type(array).is_some()
 }
 
-/// Lends `read` the items of an array of plain integers. `read` must not run Python code or
-/// release the GIL, as either could let the array be resized.
+/// Lends `read` the items of an array of plain integers.
+///
+/// # Safety
+/// `read` must not run Python code or release the GIL, as either could let the array be resized.
 #[inline]
-pub fn with_routing<R>(
+pub unsafe fn with_routing<R>(
     array: &Bound<'_, PyUntypedArray>,
     read: impl FnOnce(Routing<'_>) -> PyResult<R>,
 ) -> PyResult<R> {

@@ -1,7 +1,6 @@
 //! Making the int32 arrays that calls return. Each owns its data.
 
 use std::ffi::c_int;
-use std::ptr::null;
 use std::slice;
 
 use numpy::npyffi::{
@@ -12,9 +11,18 @@ use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMet
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use super::{header, new_array};
+use super::raw::{header, new_array};
 
 type Array<'py> = Bound<'py, PyUntypedArray>;
+
+/// Sets up what rust-numpy and this file would at their first use. That releases the GIL, which must
+/// not happen in the middle of a call, and panics if numpy is missing.
+pub fn prepare(py: Python<'_>) -> PyResult<()> {
+    py.import("numpy")?;
+    let array = new_from(py, &[1], &[0])?;
+    array.as_any().cast::<PyUntypedArray>()?;
+    Ok(())
+}
 
 /// A new array of zeros, after `fill` has written to it.
 pub fn new_with<'py, R>(
@@ -23,7 +31,7 @@ pub fn new_with<'py, R>(
     fill: impl FnOnce(&mut [i32]) -> PyResult<R>,
 ) -> PyResult<(Array<'py>, R)> {
     // SAFETY: no data is lent.
-    let array = unsafe { new_array(int32(py).clone(), shape, null()) }?;
+    let array = unsafe { new_array(int32(py).clone(), shape, None) }?;
     // SAFETY: numpy has just allocated this many aligned i32, at an address that is not null even
     // for none. They are initialised before the slice exists, and nothing else knows the array.
     let items = unsafe {
@@ -52,7 +60,7 @@ pub fn overwrite(array: &Array<'_>, shape: &[usize], items: &[i32]) -> bool {
         NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_OWNDATA | NPY_ARRAY_ALIGNED | NPY_ARRAY_WRITEABLE;
     let header = header(array);
     let is_like_new = is_only_reference(array.as_any())
-        && header.weakreflist.is_null()
+        && !header.has_weak_references
         && header.flags & !NPY_ARRAY_F_CONTIGUOUS == NEW
         && header.descr == int32(array.py()).as_dtype_ptr()
         && match (array.shape(), shape) {

@@ -10,25 +10,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use describe::{CacheStats, ExpertPart, ShardCache};
-use moeplace_core::checkpoint::{self as core, ExpertId, Loads, RequestError};
+use moeplace_core::checkpoint::{self as core, ExpertId, Loads};
+use moeplace_core::model;
+use moeplace_core::placement::Routing;
 use numpy::PyUntypedArray;
 use pending::PendingRead;
 pub use profile::ModelProfile;
-use pyo3::exceptions::{PyIndexError, PyKeyError, PyValueError};
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use views::Viewer;
+pub use views::dtype;
 
-use crate::arguments::{as_array, count, integer, integers, shown, value_error, wrong_type};
+use crate::arguments::{count, index, integers, shared_array, value_error};
 use crate::arrays::{self, SlotBuffer};
-use crate::placement::refused;
-
-pyo3::create_exception!(
-    moeplace,
-    CheckpointError,
-    PyValueError,
-    "A file of a checkpoint cannot be used."
-);
+use crate::errors::{CheckpointError, bad_file, bad_request};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CheckpointError", module.py().get_type::<CheckpointError>())?;
@@ -40,40 +36,13 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ShardCache>()
 }
 
-#[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
-fn bad_file(error: core::CheckpointError) -> PyErr {
-    CheckpointError::new_err(error.to_string())
-}
-
-fn bad_request(error: RequestError) -> PyErr {
-    match error {
-        RequestError::Layer { .. } => PyIndexError::new_err(error.to_string()),
-        RequestError::Routing(error) => refused(error),
-        _ => value_error(error),
-    }
-}
-
-fn index(name: &str, value: &Bound<'_, PyAny>) -> PyResult<i128> {
-    let too_large = || PyIndexError::new_err(format!("{name} {} is out of range", shown(value)));
-    integer::<i64>(name, value)?.map(i128::from).ok_or_else(too_large)
-}
-
-/// `out` as an array. A copy would take the bytes that were meant for the caller.
-fn shared_array<'py>(out: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
-    let array = as_array("out", out, None)?;
-    if !array.is(out) && array.getattr("base")?.is_none() {
-        return Err(wrong_type("out", "an array, or share its memory with one", out));
-    }
-    Ok(array)
-}
-
 /// A model's experts, straight from its safetensors or GGUF files.
 ///
 /// `path` is a folder, an index, or any one of the files. Opening reads only headers. `top_k` is for
 /// weights that have no `config.json` beside them. A layer is an index into `profile.moe_layers`.
 /// Within a slot, an expert's parts go in order of name, after any that `part_order` names.
 #[pyclass(module = "moeplace", frozen, weakref)]
-pub struct Checkpoint(Arc<core::Checkpoint>);
+pub struct Checkpoint(pub Arc<core::Checkpoint>);
 
 impl Checkpoint {
     fn find(&self, name: &str) -> PyResult<&core::Tensor> {
@@ -136,13 +105,21 @@ impl Checkpoint {
     }
 
     /// Copies a tensor's bytes into `out`: writable uint8 `[nbytes]`. Unlike a copy from a view, this
-    /// leaves no page of the file in the process's resident memory. `direct` is as for `read_into`.
-    #[pyo3(signature = (name, out, *, direct=false))]
-    fn read_tensor(&self, name: &str, out: &Bound<'_, PyAny>, direct: bool) -> PyResult<()> {
+    /// leaves no page of the file in the process's resident memory. The keywords are as for
+    /// `read_into`.
+    #[pyo3(signature = (name, out, *, direct=false, wait=true))]
+    fn read_tensor(
+        &self,
+        name: &str,
+        out: &Bound<'_, PyAny>,
+        direct: bool,
+        wait: bool,
+    ) -> PyResult<Option<PendingRead>> {
         let (py, tensor) = (out.py(), self.find(name)?);
-        let mut out = SlotBuffer::flat(shared_array(out)?, tensor.bytes as usize)?;
-        let bytes = out.whole();
-        py.detach(|| self.0.read_tensor(tensor, bytes, direct)).map_err(bad_file)
+        let mut out = SlotBuffer::flat(shared_array("out", out)?, tensor.bytes as usize)?;
+        // SAFETY: the pending read keeps `out` alive, and callers are told to leave it alone.
+        let read = py.detach(|| unsafe { self.0.start_read_tensor(tensor, out.whole(), direct) });
+        PendingRead::finish_or_return(py, read.map_err(bad_request)?, out, wait)
     }
 
     /// Read-only views of an expert's parts, by their tensors' names on disk.
@@ -163,9 +140,11 @@ impl Checkpoint {
         routing: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyDict>> {
         let (py, layer) = (layer.py(), index("layer", layer)?);
-        let ids = arrays::with_routing(&integers("routing", routing)?, |routing| {
-            ExpertId::routed(self.0.profile(), layer, &routing).map_err(bad_request)
-        })?;
+        let routing = integers("routing", routing)?;
+        let distinct =
+            |ids: Routing<'_>| ExpertId::routed(self.0.profile(), layer, &ids).map_err(bad_request);
+        // SAFETY: the core runs no Python code, and keeps the GIL.
+        let ids = unsafe { arrays::with_routing(&routing, distinct) }?;
         let (experts, mut viewer) = (PyDict::new(py), Viewer::new(py));
         for (id, views) in ids.iter().zip(self.0.fetch(&ids).map_err(bad_file)?) {
             experts.set_item(id.expert(), viewer.by_name(views.iter())?)?;
@@ -205,19 +184,18 @@ impl Checkpoint {
         direct: bool,
     ) -> PyResult<Option<PendingRead>> {
         let (py, profile) = (out.py(), self.0.profile());
-        let mut out = SlotBuffer::new(shared_array(out)?, profile.slot_bytes as usize)?;
-        let loads = arrays::with_routing(&integers("loads", loads)?, |rows| {
-            Loads::new(profile, &rows, out.slots).map_err(bad_request)
-        })?;
-        if !wait {
-            return PendingRead::start(Arc::clone(&self.0), loads, out, direct).map(Some);
-        }
-        let slots = out.slots_of(&loads);
-        py.detach(|| self.0.read(&loads, slots, direct)).map(|()| None).map_err(bad_file)
+        let mut out = SlotBuffer::new(shared_array("out", out)?, profile.slot_bytes as usize)?;
+        let rows = integers("loads", loads)?;
+        let check = |rows: Routing<'_>| Loads::new(profile, &rows, out.slots).map_err(bad_request);
+        // SAFETY: the core runs no Python code, and keeps the GIL.
+        let loads = unsafe { arrays::with_routing(&rows, check) }?;
+        // SAFETY: the pending read keeps `out` alive, and callers are told to leave those slots alone.
+        let read = py.detach(|| unsafe { self.0.start_read(&loads, out.slots_of(&loads), direct) });
+        PendingRead::finish_or_return(py, read.map_err(bad_request)?, out, wait)
     }
 
     fn __repr__(&self) -> String {
-        let core::ModelProfile { moe_layers, top_k, num_experts, .. } = self.0.profile();
+        let model::ModelProfile { moe_layers, top_k, num_experts, .. } = self.0.profile();
         let (layers, shards) = (moe_layers.len(), self.0.shards().count());
         format!("<Checkpoint: {layers} MoE layers, top-{top_k} of {num_experts}, {shards} shards>")
     }

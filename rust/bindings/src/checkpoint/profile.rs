@@ -5,13 +5,14 @@ use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use moeplace_core::checkpoint::{self as core, FileStart};
+use moeplace_core::model;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString};
 
-use super::bad_file;
 use crate::arguments::{value_error, wrong_type};
+use crate::errors::bad_file;
 
 /// The Python function that is tried for a source that is not a path here.
 static REMOTE_LOADER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -27,7 +28,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 /// A model's layers, and how many bytes they take. Profiles compare by all but their `name`.
 #[pyclass(module = "moeplace", frozen, eq, hash)]
 pub struct ModelProfile {
-    pub sizes: core::ModelProfile,
+    pub sizes: model::ModelProfile,
     /// The model's path, or its id on the Hub; `None` if it came from a configuration alone.
     #[pyo3(get)]
     name: Option<String>,
@@ -47,9 +48,9 @@ impl Hash for ModelProfile {
 
 impl ModelProfile {
     /// The profile of what is at `path`. Engines take a GGUF file, or else a folder.
-    pub fn local(sizes: core::ModelProfile, path: &Path) -> Self {
+    pub fn local(sizes: model::ModelProfile, path: &Path) -> Self {
         let is_folder = path.is_dir();
-        let is_gguf = sizes.storage == core::Storage::Gguf
+        let is_gguf = sizes.storage == model::Storage::Gguf
             && path.extension().is_none_or(|end| end != "json");
         let path = std::path::absolute(path).ok().filter(|_| !sizes.estimated);
         let model = path
@@ -147,7 +148,7 @@ impl ModelProfile {
         {
             return Ok(profile);
         }
-        let sizes = py.detach(|| core::ModelProfile::load(&path)).map_err(bad_file)?;
+        let sizes = py.detach(|| model::ModelProfile::load(&path)).map_err(bad_file)?;
         Ok(Bound::new(py, Self::local(sizes, &path))?.into_any())
     }
 
@@ -165,7 +166,7 @@ impl ModelProfile {
         let fields = fields.copy()?;
         let name = fields.call_method1("pop", ("name", None::<&str>))?.extract()?;
         let json = fields.py().import("json")?.call_method1("dumps", (fields,))?;
-        let sizes = core::ModelProfile::from_json(json.extract()?).map_err(value_error)?;
+        let sizes = model::ModelProfile::from_json(json.extract()?).map_err(value_error)?;
         Ok(Self { sizes, name })
     }
 
@@ -177,6 +178,12 @@ impl ModelProfile {
         Self::from_dict(&fields)
     }
 
+    /// The profile of an engine that loads no MTP layers, and whose other weights have these sizes.
+    fn _as_held(&self, outside_bytes: u64, layer_bytes: Vec<u64>) -> PyResult<Self> {
+        let sizes = self.sizes.as_held(outside_bytes, layer_bytes).map_err(value_error)?;
+        Ok(Self { sizes, name: self.name.clone() })
+    }
+
     fn __reduce__<'py>(
         &self,
         py: Python<'py>,
@@ -185,7 +192,7 @@ impl ModelProfile {
     }
 
     fn __repr__(&self) -> String {
-        let core::ModelProfile { moe_layers, top_k, num_experts, total_bytes, .. } = &self.sizes;
+        let model::ModelProfile { moe_layers, top_k, num_experts, total_bytes, .. } = &self.sizes;
         let (layers, about) =
             (moe_layers.len(), if self.sizes.estimated { "an estimated " } else { "" });
         format!(
@@ -224,6 +231,6 @@ fn profile_from_headers(
     let starts: Vec<_> =
         files.iter().map(|(name, len, bytes)| FileStart { name, len: *len, bytes }).collect();
     let sizes =
-        core::ModelProfile::from_headers(name.as_ref(), config, &starts).map_err(bad_file)?;
+        model::ModelProfile::from_headers(name.as_ref(), config, &starts).map_err(bad_file)?;
     Ok(ModelProfile { sizes, name: Some(name) })
 }

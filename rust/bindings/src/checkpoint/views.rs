@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use moeplace_core::checkpoint::{Encoding, View};
+use moeplace_core::checkpoint::View;
+use moeplace_core::model::Encoding;
 use numpy::{PyArrayDescr, PyUntypedArray};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;

@@ -1,59 +1,16 @@
 //! The four calls of a serving loop. They keep the GIL: getting it back would take longer.
 
-use moeplace_core::placement::{self, Call, PlacementError, Pool, Prefill, Routing, Ticket};
+use moeplace_core::placement::{self, PlacementError, Pool, Routing, Ticket};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
 
 use super::pool::Locked;
 use super::result::Placement;
-use super::{ExpertPool, refused};
-use crate::arguments::{check_flat, integer, integers, labels, mask, shown};
+use super::{ExpertPool, Tokens};
+use crate::arguments::{integer, integers, shown};
 use crate::arrays;
 use crate::config::mode_from_python;
-
-/// A call's `prefill` and `requests`.
-struct Tokens {
-    all_prefill: bool,
-    prefill: Option<Vec<bool>>,
-    requests: Option<Vec<i64>>,
-}
-
-impl Tokens {
-    #[inline(always)]
-    fn read(
-        prefill: Option<&Bound<'_, PyAny>>,
-        requests: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Self> {
-        let requests = requests.map(|ids| labels("requests", ids)).transpose()?;
-        let mut tokens = Self { all_prefill: false, prefill: None, requests };
-        if let Some(prefill) = prefill {
-            tokens.read_prefill(prefill)?;
-        }
-        Ok(tokens)
-    }
-
-    fn read_prefill(&mut self, prefill: &Bound<'_, PyAny>) -> PyResult<()> {
-        if let Ok(flag) = prefill.cast::<PyBool>() {
-            self.all_prefill = flag.is_true();
-            return Ok(());
-        }
-        let flags = mask("prefill", prefill)?;
-        if flags.shape.is_empty() {
-            self.all_prefill = flags.values == [true];
-        } else {
-            check_flat("prefill", &flags.shape)?;
-            self.prefill = Some(flags.values);
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn with<'a>(&'a self, routing: Routing<'a>) -> Call<'a> {
-        let prefill = self.prefill.as_deref().map_or(Prefill::All(self.all_prefill), Prefill::Each);
-        Call { routing, prefill, requests: self.requests.as_deref() }
-    }
-}
+use crate::errors::refused;
 
 /// The core checks the range; this refuses what it could not be told.
 #[inline(always)]
@@ -69,8 +26,11 @@ fn no_such_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyErr {
 }
 
 /// Runs `decide` on the locked pool, with the routing and room for its slots.
+///
+/// # Safety
+/// `decide` must not run Python code or release the GIL.
 #[inline(always)]
-fn answer<'py>(
+unsafe fn answer<'py>(
     owner: &ExpertPool,
     routing: &Bound<'py, PyUntypedArray>,
     decide: impl for<'p> FnOnce(
@@ -85,15 +45,20 @@ fn answer<'py>(
     let (shape, small) = (routing.shape(), slots.get_mut(..routing.len()));
     let is_small = small.is_some();
     let (slots, decided) = if let Some(slots) = small {
-        let decided =
-            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))?;
+        // SAFETY: the caller vouches for `decide`.
+        let decided = unsafe {
+            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
+        }?;
         if let Some(reused) = recycler.reuse(py, shape, slots, decided) {
             return Ok(reused);
         }
         (arrays::new_from(py, shape, slots), decided)
     } else {
         let fill = |slots: &mut [i32]| {
-            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
+            // SAFETY: the caller vouches for `decide`.
+            unsafe {
+                arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
+            }
         };
         arrays::new_with(py, shape, fill).map(|(slots, decided)| (Ok(slots), decided))?
     };
@@ -135,9 +100,13 @@ pub fn place_experts<'py>(
     let layer = read_layer(pool.get(), layer)?;
     let mode = mode.map(mode_from_python).transpose()?;
     let tokens = Tokens::read(prefill, requests)?;
-    answer(pool.get(), &integers("routing", routing)?, |pool, routing, slots| {
-        pool.place(layer, &tokens.with(routing), mode, slots)
-    })
+    let routing = integers("routing", routing)?;
+    // SAFETY: the core runs no Python code, and keeps the GIL.
+    unsafe {
+        answer(pool.get(), &routing, |pool, routing, slots| {
+            pool.place(layer, &tokens.with(routing), mode, slots)
+        })
+    }
 }
 
 /// Takes a finished step's routing, `[tokens, layers, top_k]`, and decides what to load for the next.
@@ -158,9 +127,13 @@ pub fn place_step<'py>(
 ) -> PyResult<Bound<'py, Placement>> {
     let mode = mode.map(mode_from_python).transpose()?;
     let tokens = Tokens::read(prefill, requests)?;
-    answer(pool.get(), &integers("routing", routing)?, |pool, routing, slots| {
-        pool.place_step(&tokens.with(routing), mode, slots)
-    })
+    let routing = integers("routing", routing)?;
+    // SAFETY: the core runs no Python code, and keeps the GIL.
+    unsafe {
+        answer(pool.get(), &routing, |pool, routing, slots| {
+            pool.place_step(&tokens.with(routing), mode, slots)
+        })
+    }
 }
 
 /// Loads the `likely` experts of a layer, best guess first, before they are routed.
@@ -173,9 +146,11 @@ pub fn prefetch_experts<'py>(
     likely: &Bound<'py, PyAny>,
 ) -> PyResult<Bound<'py, Placement>> {
     let layer = read_layer(pool.get(), layer)?;
-    answer(pool.get(), &integers("likely", likely)?, |pool, likely, slots| {
-        pool.prefetch(layer, &likely, slots)
-    })
+    let likely = integers("likely", likely)?;
+    // SAFETY: the core runs no Python code, and keeps the GIL.
+    unsafe {
+        answer(pool.get(), &likely, |pool, likely, slots| pool.prefetch(layer, &likely, slots))
+    }
 }
 
 /// Gives every routed expert a slot, in as many waves as that takes.
@@ -199,16 +174,18 @@ pub fn place_waves(
     let tokens = Tokens::read(prefill, requests)?;
     let routing = integers("routing", routing)?;
     let pool = &mut pool.get().lock(py).pool;
-    arrays::with_routing(&routing, |routing| {
-        let mut waves = pool.place_waves(layer, &tokens.with(routing)).map_err(refused)?;
-        let wrapped = (0..waves.placements.len()).map(|wave| {
-            let (slots, ()) = arrays::new_with(py, routing.shape(), |slots| {
-                waves.write_slots(wave, slots);
-                Ok(())
-            })?;
-            Placement::new(slots, &waves.placements[wave])
-        });
-        let wrapped: PyResult<_> = wrapped.collect();
-        wrapped.map_err(|error| abandon(pool, waves.placements.iter().map(|p| p.ticket), error))
-    })
+    let decide = |ids: Routing<'_>| {
+        Ok((pool.place_waves(layer, &tokens.with(ids)).map_err(refused)?, ids.shape().to_vec()))
+    };
+    // SAFETY: the core runs no Python code, and keeps the GIL.
+    let (mut waves, shape) = unsafe { arrays::with_routing(&routing, decide) }?;
+    let wrapped = (0..waves.placements.len()).map(|wave| {
+        let (slots, ()) = arrays::new_with(py, &shape, |slots| {
+            waves.write_slots(wave, slots);
+            Ok(())
+        })?;
+        Placement::new(slots, &waves.placements[wave])
+    });
+    let wrapped: PyResult<_> = wrapped.collect();
+    wrapped.map_err(|error| abandon(pool, waves.placements.iter().map(|p| p.ticket), error))
 }

@@ -5,11 +5,13 @@ mod pool;
 mod recycler;
 mod result;
 mod stats;
+mod tokens;
 
-use moeplace_core::placement::{Isa, PlacementError};
+use moeplace_core::placement::Isa;
 pub use pool::ExpertPool;
-use pyo3::exceptions::{PyIndexError, PyMemoryError, PyValueError};
 use pyo3::prelude::*;
+pub use stats::PoolStats;
+pub use tokens::Tokens;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("INSTRUCTION_SET", Isa::detect().name())?;
@@ -21,15 +23,4 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(calls::place_waves, module)?)?;
     module.add_function(wrap_pyfunction!(calls::place_step, module)?)?;
     module.add_function(wrap_pyfunction!(calls::prefetch_experts, module)?)
-}
-
-#[cold]
-#[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
-pub fn refused(error: PlacementError) -> PyErr {
-    let message = error.to_string();
-    match error {
-        PlacementError::Layer { .. } => PyIndexError::new_err(message),
-        PlacementError::OutOfMemory(_) => PyMemoryError::new_err(message),
-        _ => PyValueError::new_err(message),
-    }
 }

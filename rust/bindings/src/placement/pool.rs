@@ -10,11 +10,11 @@ use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use super::recycler::Recycler;
-use super::refused;
 use super::result::{Placement, rows};
 use super::stats::PoolStats;
 use crate::arguments::{choice, count, mask, value_error, wrong_type};
 use crate::arrays;
+use crate::errors::refused;
 use crate::storage;
 
 type Given<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -156,7 +156,8 @@ impl ExpertPool {
         rows(py, &residents)
     }
 
-    /// Each expert's slot: int32 `[layers, experts]`, with -1 where it has none.
+    /// Each expert's slot: int32 `[layers, experts]`, with -1 where it has none. After `place_waves`, it
+    /// is as the last wave leaves it.
     fn slot_map<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let pool = &self.lock(py).pool;
         arrays::new_from(
@@ -167,7 +168,7 @@ impl ExpertPool {
     }
 
     /// Says that a placement's copies did not finish: the slots of its loads become empty, unless
-    /// they were loaded again since.
+    /// they were loaded again since. A wave takes the waves after it along: run none of them.
     fn cancel(&self, py: Python<'_>, placement: &Placement) -> PyResult<()> {
         self.lock(py).pool.cancel(placement.ticket()).map_err(refused)
     }

@@ -87,7 +87,7 @@ impl Counters {
 pub struct PoolStats(placement::Stats);
 
 impl PoolStats {
-    pub(super) fn create(py: Python<'_>, stats: placement::Stats) -> PyResult<Py<Self>> {
+    pub fn create(py: Python<'_>, stats: placement::Stats) -> PyResult<Py<Self>> {
         Py::new(py, PyClassInitializer::from(Counters(stats.total)).add_subclass(Self(stats)))
     }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::config::Hints;
-use super::error::{CheckpointError, Fault, InFile, fail};
+use super::error::{CheckpointError, InFile};
 use super::format::Header;
 use super::locate::{Files, Index};
 use super::shard::Shard;
 use super::tensor::Tensor;
+use crate::model::{Fault, Hints, fail};
 
 pub(super) struct Catalog {
     /// Sorted by name; no two have the same.

@@ -12,7 +12,7 @@ pub struct CheckpointError {
 }
 
 impl CheckpointError {
-    pub(super) fn new(path: &Path, cause: impl Display) -> Self {
+    pub(crate) fn new(path: &Path, cause: impl Display) -> Self {
         Self { path: path.to_owned(), cause: cause.to_string() }
     }
 }
@@ -27,12 +27,3 @@ impl<T, E: Display> InFile<T> for Result<T, E> {
         self.map_err(|cause| CheckpointError::new(path, cause))
     }
 }
-
-/// A cause that does not name its file yet.
-pub(super) type Fault = Box<dyn std::error::Error + Send + Sync>;
-
-/// Returns a [`Fault`] made like `format!`.
-macro_rules! fail {
-    ($($message:tt)+) => { return Err(format!($($message)+).into()) };
-}
-pub(super) use fail;

@@ -5,14 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::config::Hints;
-use super::error::{Fault, fail};
 use super::naming::{self, Numbered};
-use super::tensor::{Encoding, Tensor};
+use super::tensor::Tensor;
+use crate::model::{Encoding, Fault, Hints, PART_ALIGNMENT, fail};
 use crate::placement::MAX_EXPERTS;
-
-/// Parts start at multiples of this within a slot: enough for any dtype and vector instruction.
-pub(super) const PART_ALIGNMENT: u64 = 64;
 
 /// One weight, scale or bias of each expert in a layer.
 #[derive(Debug)]
@@ -27,6 +23,8 @@ pub struct Part {
     pub offset: u64,
     /// One expert's size.
     pub bytes: u64,
+    /// Whether it was asked to follow the part before it with no gap but its alignment.
+    pub(crate) is_joined: bool,
     source: Source,
 }
 
@@ -204,6 +202,7 @@ fn numbered_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result
             shape,
             offset: 0,
             bytes,
+            is_joined: false,
             source: Source::Numbered(each),
         });
     }
@@ -237,6 +236,7 @@ fn stacked_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<
             shape: shape[1..].to_vec(),
             offset: 0,
             bytes: bytes / count as u64,
+            is_joined: false,
             source: Source::Stacked(index),
         }
     };

@@ -6,8 +6,8 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::error::{Fault, fail};
 use super::format::{describe_foreign, is_lfs_pointer};
+use crate::model::{Fault, fail};
 
 const MOST_BYTES: u64 = 200 << 20;
 

@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
-use super::ModelProfile;
+use super::error::CheckpointError;
+use crate::model::ModelProfile;
 use crate::placement::{Isa, PlacementError, Routing, filled};
 
-/// A request for something that the checkpoint, or the caller's buffer, does not have.
+/// A request for something that the checkpoint or the caller's buffer lacks, or whose file failed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message explains its variant")]
 pub enum RequestError {
@@ -21,6 +22,12 @@ pub enum RequestError {
     SameSlot(usize),
     #[error("part_order names {0:?}, but no expert has such a part; see expert_layout")]
     Part(String),
+    #[error("there are {loads} loads, but {slots} slots to read them into")]
+    SlotCount { loads: usize, slots: usize },
+    #[error("{needed} bytes must be read into room for {room}")]
+    Room { needed: u64, room: usize },
+    #[error(transparent)]
+    File(#[from] CheckpointError),
     #[error(transparent)]
     Routing(#[from] PlacementError),
 }
@@ -28,8 +35,8 @@ pub enum RequestError {
 /// An expert that a checkpoint has.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertId {
-    pub(super) layer: usize,
-    pub(super) expert: usize,
+    pub(crate) layer: usize,
+    pub(crate) expert: usize,
 }
 
 impl ExpertId {

@@ -8,11 +8,11 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::config::Hints;
-use super::error::{CheckpointError, Fault, InFile, fail};
+use super::error::{CheckpointError, InFile};
 use super::format::{PICKLE, is_lfs_pointer};
 use super::json;
 use super::shard::open_regular;
+use crate::model::{Fault, Hints, fail};
 
 const INDEX: &str = "model.safetensors.index.json";
 

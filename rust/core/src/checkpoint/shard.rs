@@ -2,14 +2,16 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
-use super::error::{CheckpointError, Fault, InFile, fail};
+use super::direct;
+use super::error::{CheckpointError, InFile};
 use super::format::{Header, read_header};
+use crate::model::{Fault, fail};
 
 /// Enough to tell that a file is no longer the one that was indexed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +63,11 @@ impl Shard {
         Ok((Self { path: path.to_owned(), identity }, header.in_file(path)?))
     }
 
+    /// Checks that no other version of the file has its name. Having lost its name does no harm.
+    pub fn check_name(&self) -> Result<(), CheckpointError> {
+        fs::metadata(&self.path).map_or(Ok(()), |now| self.identity.check(&now).in_file(&self.path))
+    }
+
     pub fn open(self: &Arc<Self>) -> Result<OpenShard, CheckpointError> {
         let file = open_regular(&self.path).in_file(&self.path)?;
         let open = OpenShard {
@@ -75,7 +82,7 @@ impl Shard {
 
 pub(super) struct OpenShard {
     shard: Arc<Shard>,
-    pub file: File,
+    file: File,
     direct: OnceLock<Option<File>>,
     /// Views share the map, which needs no open file, so they do not keep the shard open.
     map: OnceLock<Arc<Mmap>>,
@@ -91,11 +98,16 @@ impl OpenShard {
         self.shard.identity.check(&self.file.metadata().in_file(self.path())?).in_file(self.path())
     }
 
-    /// Checks also that no other file has taken its name. Having lost its name does no harm.
-    pub fn check_name(&self) -> Result<(), CheckpointError> {
+    /// Fills `out`, and with `direct`, past the page cache if the system can. It succeeds only if
+    /// the bytes are those of the file that was indexed.
+    pub fn read(&self, offset: u64, out: &mut [u8], direct: bool) -> Result<(), CheckpointError> {
+        let is_done =
+            direct && self.direct().is_some_and(|file| direct::read(file, offset, out).is_ok());
+        let outcome = if is_done { Ok(()) } else { self.file.read_exact_at(out, offset) };
+        // Checking afterwards also catches a change during the read, and explains a short one.
         self.check()?;
-        fs::metadata(self.path())
-            .map_or(Ok(()), |now| self.shard.identity.check(&now).in_file(self.path()))
+        self.shard.check_name()?;
+        outcome.in_file(self.path())
     }
 
     /// The whole file as it was indexed, mapped read-only.
@@ -113,7 +125,7 @@ impl OpenShard {
     }
 
     /// The same file, opened to read past the page cache, if the system can.
-    pub fn direct(&self) -> Option<&File> {
+    fn direct(&self) -> Option<&File> {
         let is_same =
             |file: &File| file.metadata().is_ok_and(|now| self.shard.identity.check(&now).is_ok());
         self.direct.get_or_init(|| open_direct(self.path()).filter(is_same)).as_ref()

@@ -4,10 +4,11 @@ use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use super::catalog::Catalog;
-use super::config::{Hints, estimate};
 use super::error::{CheckpointError, InFile};
 use super::format::read_header;
-use super::{ModelProfile, json, locate};
+use super::measure::measure;
+use super::{json, locate};
+use crate::model::{Hints, ModelProfile, estimate};
 
 /// The first bytes of a file that is elsewhere.
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ impl ModelProfile {
     pub fn load(path: &Path) -> Result<Self, CheckpointError> {
         let exact = locate::Files::find(path)
             .and_then(|files| Catalog::read(&files))
-            .map(|(catalog, _)| Self::measure(&catalog, None).in_file(path));
+            .map(|(catalog, _)| measure(&catalog, None).in_file(path));
         match exact {
             Ok(profile) => profile.map(|(profile, _)| profile),
             Err(error) => {
@@ -64,8 +65,7 @@ impl ModelProfile {
         let headers = starts.iter().map(header).collect::<Result<_, _>>()?;
         let names: Vec<_> = starts.iter().map(|file| file.name).collect();
         let hints = || Ok(config.as_ref().map(Hints::from_config).unwrap_or_default());
-        let (profile, _) =
-            Self::measure(&Catalog::merge(&names, headers, hints)?, None).in_file(name)?;
+        let (profile, _) = measure(&Catalog::merge(&names, headers, hints)?, None).in_file(name)?;
         Ok(profile)
     }
 }

@@ -1,31 +1,9 @@
 //! A tensor's type, shape and place.
 
-use super::error::{Fault, fail};
+use crate::model::{Encoding, Fault, fail};
 
 /// More than any real tensor has, and fewer than numpy allows.
 pub(super) const MOST_DIMENSIONS: usize = 16;
-
-/// How a tensor's values are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Encoding {
-    /// The file format's name for it, such as `BF16` or `Q4_K`.
-    pub name: &'static str,
-    /// The name, in numpy or `ml_dtypes`, of a view's items. Packed values are viewed as `uint8`.
-    pub dtype: &'static str,
-    /// This many values take `block_bytes`.
-    block_values: u64,
-    block_bytes: u64,
-}
-
-impl Encoding {
-    pub(super) const fn plain(name: &'static str, dtype: &'static str, bytes: u64) -> Self {
-        Self { name, dtype, block_values: 1, block_bytes: bytes }
-    }
-
-    pub(super) const fn packed(name: &'static str, block_values: u64, block_bytes: u64) -> Self {
-        Self { name, dtype: "uint8", block_values, block_bytes }
-    }
-}
 
 /// A tensor, or one expert's part of one.
 #[derive(Clone, Debug)]
@@ -37,9 +15,9 @@ pub struct Tensor {
     /// A view's shape, in C order. For packed values, the last length is in bytes.
     pub shape: Vec<usize>,
     /// Which file of the checkpoint it is in.
-    pub(super) shard: usize,
+    pub(crate) shard: usize,
     /// Where it is in that file.
-    pub(super) offset: u64,
+    pub(crate) offset: u64,
     /// Its size.
     pub bytes: u64,
 }

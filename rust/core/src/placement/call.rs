@@ -21,6 +21,22 @@ impl Prefill<'_> {
             Self::Each(flags) => !flags.contains(&false),
         }
     }
+
+    #[inline]
+    pub(crate) fn is_any(self) -> bool {
+        match self {
+            Self::All(prefill) => prefill,
+            Self::Each(flags) => flags.contains(&true),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn at(self, token: usize) -> bool {
+        match self {
+            Self::All(prefill) => prefill,
+            Self::Each(flags) => flags[token],
+        }
+    }
 }
 
 /// A batch of tokens and their routing.
@@ -70,6 +86,8 @@ pub type Row = [i32; 3];
 pub struct Ticket {
     pub(super) pool: u64,
     pub(super) serial: u64,
+    /// The waves that follow it, whose serials come next.
+    pub(super) later_waves: u64,
 }
 
 /// The answer to one call, apart from the slot of each routed id.

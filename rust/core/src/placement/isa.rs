@@ -46,7 +46,7 @@ macro_rules! with_simd {
         }
     };
 }
-pub(super) use with_simd;
+pub(crate) use with_simd;
 
 /// Starts to fetch the cache line of `items[at]`, if there is such an item and `simd` can.
 #[inline(always)]

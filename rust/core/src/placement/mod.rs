@@ -18,7 +18,8 @@
 mod call;
 mod demand;
 mod error;
-mod isa;
+pub(crate) mod isa;
+mod limits;
 mod memory;
 pub(crate) mod policy;
 mod pool;
@@ -33,11 +34,13 @@ pub(crate) use call::one_per_token;
 pub use call::{Call, Placement, Prefill, Row, Ticket};
 pub use error::PlacementError;
 pub use isa::Isa;
+pub use limits::{MAX_EXPERTS, MAX_IN_FLIGHT, MAX_SLOTS};
 pub(crate) use memory::filled;
-pub use pool::{Pool, Waves};
+pub use pool::Pool;
+pub(crate) use pool::streaming::Streamed;
+pub use pool::waves::Waves;
 pub use routing::{Ids, Routing};
-pub use settings::{
-    MAX_EXPERTS, MAX_IN_FLIGHT, MAX_SLOTS, Mask, OnMiss, PolicyKind, PoolSettings, Slots,
-};
+pub use settings::{Mask, OnMiss, PolicyKind, PoolSettings, Slots};
+pub(crate) use snapshot::Learned;
 pub use snapshot::Snapshot;
 pub use stats::{Counters, LayerStats, Stats};

@@ -2,15 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::PlacementError;
+use super::{MAX_EXPERTS, MAX_IN_FLIGHT, MAX_SLOTS, PlacementError};
 use crate::config::wire_enum;
-
-/// The most experts, over all layers, that a pool tracks.
-pub const MAX_EXPERTS: usize = 1 << 22;
-/// The most slots, over all layers.
-pub const MAX_SLOTS: usize = 1 << 22;
-/// The most calls that may overlap.
-pub const MAX_IN_FLIGHT: usize = 1 << 10;
 
 wire_enum! {
     /// How victims are chosen.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::memory::{filled, grow, reserved};
+use super::memory::{collected, filled, grow, reserved};
 use super::{Mask, PlacementError, PoolSettings, Row};
 
 /// An expert of a layer: `layer * experts + expert`.
@@ -24,7 +24,7 @@ pub(super) struct Slot {
     pub loaded_by: u64,
 }
 
-/// Slots that some layers share: all layers, or one.
+/// Slots that some layers share: all layers, a group of them, or one.
 #[derive(Debug, Default)]
 pub(super) struct Region {
     pub slots: Vec<Slot>,
@@ -59,6 +59,10 @@ pub(crate) struct Table {
     pub layers: usize,
     pub experts: usize,
     shared: bool,
+    /// Whether the regions are groups of layers.
+    pub is_grouped: bool,
+    /// By layer: its region.
+    region_of: Vec<u32>,
     /// Over all regions.
     slot_count: usize,
     /// By key: the slot within the key's region, or [`ABSENT`].
@@ -95,10 +99,13 @@ impl Table {
         settings.check()?;
         let (layers, experts) = (settings.num_layers, settings.num_experts);
         let capacities = settings.slots.capacities(layers)?;
+        let shared = settings.slots.is_shared();
         let mut table = Self {
             layers,
             experts,
-            shared: settings.slots.is_shared(),
+            shared,
+            is_grouped: false,
+            region_of: collected((0..layers as u32).map(|layer| if shared { 0 } else { layer }))?,
             slot_count: 0,
             slot_of: filled(ABSENT, layers * experts)?,
             pinned: settings.pinned.as_ref().map(|mask| mask.values.clone()).unwrap_or_default(),
@@ -111,6 +118,24 @@ impl Table {
         table.prepare_resize(&capacities)?;
         for (region, capacity) in capacities.into_iter().enumerate() {
             table.resize(region, capacity);
+        }
+        Ok(table)
+    }
+
+    /// An empty table whose layers are in groups that each share some of the `settings`' slots.
+    /// `group_of` is by layer, and `slots` by group.
+    pub(super) fn grouped(
+        settings: &PoolSettings,
+        group_of: &[usize],
+        slots: &[usize],
+    ) -> Result<Self, PlacementError> {
+        let mut table = Self::empty(settings)?;
+        if slots.len() > 1 {
+            (table.shared, table.is_grouped, table.slot_count) = (false, true, 0);
+            table.region_of = group_of.iter().map(|&group| group as u32).collect();
+            table.regions = slots.iter().map(|_| Region::default()).collect();
+            table.prepare_resize(slots)?;
+            slots.iter().enumerate().for_each(|(region, &slots)| table.resize(region, slots));
         }
         Ok(table)
     }
@@ -164,7 +189,7 @@ impl Table {
     }
 
     pub fn region_count(&self) -> usize {
-        if self.shared { 1 } else { self.layers }
+        self.regions.len()
     }
 
     #[inline]
@@ -177,6 +202,26 @@ impl Table {
         (layer * self.experts) as Key..((layer + 1) * self.experts) as Key
     }
 
+    /// The ids of some of a `layer`'s `keys`.
+    #[inline]
+    pub fn experts_of<'a>(
+        &self,
+        layer: usize,
+        keys: &'a [Key],
+    ) -> impl Iterator<Item = usize> + use<'a> {
+        let base = self.layer_keys(layer).start;
+        keys.iter().map(move |key| (key - base) as usize)
+    }
+
+    /// How many experts a region's layers have.
+    pub fn region_size(&self, region: usize) -> usize {
+        if !self.is_grouped {
+            return self.region_keys(region).len();
+        }
+        self.region_of.iter().filter(|&&own| own as usize == region).count() * self.experts
+    }
+
+    /// The keys of a region's layers, in a table that is not grouped.
     pub fn region_keys(&self, region: usize) -> Range<Key> {
         if self.shared { 0..self.key_count() as Key } else { self.layer_keys(region) }
     }
@@ -188,7 +233,7 @@ impl Table {
 
     #[inline]
     pub fn region_of(&self, layer: usize) -> usize {
-        if self.shared { 0 } else { layer }
+        self.region_of[layer] as usize
     }
 
     /// Slots of `region` that pinned experts do not claim.

@@ -2,8 +2,8 @@
 
 use super::job::History;
 use super::{Budgets, ExpertCache, Job, Layout, Offload, PlanError, Residency, Tier, Usage};
-use crate::checkpoint::Storage;
 use crate::config::RuntimeType;
+use crate::model::Storage;
 
 const GIB: u64 = 1 << 30;
 /// The most slots in a layer, on SGLang's disk tier.
@@ -43,14 +43,13 @@ pub(super) fn limit(job: &Job<'_>, rung: Residency) -> &'static str {
     }
 }
 
-/// What a runtime keeps of a context of this many `tokens`.
-pub(super) fn history(runtime: Option<RuntimeType>, tokens: u64) -> History {
+/// What a runtime keeps of a context.
+pub(super) fn history(runtime: Option<RuntimeType>) -> History {
     // Engines round up to whole blocks and keep one spare. Their sliding-window layers hold a chunk
     // of prompt too, and their prefix caches keep several recurrent states for a request.
-    let paged =
-        |slack_tokens| History { tokens: tokens.saturating_add(256), slack_tokens, states: 4 };
+    let paged = |slack_tokens| History { spare_tokens: 256, slack_tokens, states: 4 };
     match runtime {
-        None => History { tokens, slack_tokens: 0, states: 1 },
+        None => History { spare_tokens: 0, slack_tokens: 0, states: 1 },
         Some(RuntimeType::Vllm) => paged(8192),
         Some(_) => paged(u64::MAX),
     }

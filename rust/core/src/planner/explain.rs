@@ -1,32 +1,14 @@
 //! A plan's reasons, and the message when there is no plan.
 
-use serde::{Deserialize, Serialize};
-
 use super::feedback::Prior;
 use super::{
-    Budgets, ExpertCache, Job, Layout, PlanError, Rejected, Residency, Size, Tier, Usage, engines,
+    Budgets, ExpertCache, Job, Layout, Level, PlanError, Reason, Residency, Size, Tier, Usage,
+    engines,
 };
-use crate::config::{RuntimeType, WireEnum, WorkerType, wire_enum};
+use crate::config::{RuntimeType, WireEnum, WorkerType};
 
-wire_enum! {
-    /// What kind of reason it is.
-    Level as "level" {
-        /// Something that was chosen.
-        Decision = "decision",
-        /// Something that may disappoint.
-        Warning = "warning",
-        /// A better rung that was passed over.
-        Rejection = "rejection",
-    }
-}
-
-/// One entry of a plan's explanation. Programs go by its code; the detail is for people.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reason {
-    level: Level,
-    code: String,
-    detail: String,
-}
+/// A rung that was passed over, and the cost of the layout that came closest, if it has any.
+pub(super) type Rejected = (Residency, Option<Usage>);
 
 struct Reasons<'a> {
     job: &'a Job<'a>,

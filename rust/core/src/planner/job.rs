@@ -5,9 +5,9 @@ use std::num::NonZeroU64;
 use serde::Deserialize;
 
 use super::hardware::percent;
-use super::{Budgets, Hardware, PlanError, RunRecord, Tier, engines};
-use crate::checkpoint::{KvLayer, ModelProfile};
+use super::{Budgets, Hardware, RunRecord, Tier};
 use crate::config::{AutomaticPlannerPolicy, RuntimeType, WorkerType};
+use crate::model::{KvLayer, ModelProfile};
 
 const DEFAULT_CONTEXT_TOKENS: u64 = 4096;
 
@@ -28,14 +28,17 @@ pub struct Request {
     pub context_tokens: Option<NonZeroU64>,
     /// Whether experts get all that is left, rather than the policy's share.
     pub fill_spare: bool,
+    /// A cap on all weights where the model computes, in place of the memory that is free there.
+    #[serde(default)]
+    pub memory: Option<u64>,
     /// Earlier runs, of any model on any machine.
     pub prior_runs: Vec<RunRecord>,
 }
 
 /// How much of a request's history a runtime keeps.
 pub(super) struct History {
-    /// In a layer that attends to all of it.
-    pub tokens: u64,
+    /// Beyond the context.
+    pub spare_tokens: u64,
     /// In a sliding-window layer, beyond its window.
     pub slack_tokens: u64,
     /// Copies of a recurrent layer's state.
@@ -47,15 +50,15 @@ pub(super) struct Job<'a> {
     pub request: &'a Request,
     pub budgets: Budgets,
     pub context_tokens: u64,
+    history: History,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(profile: &'a ModelProfile, request: &'a Request) -> Result<Self, PlanError> {
+    pub fn new(profile: &'a ModelProfile, request: &'a Request, history: History) -> Self {
         let budgets = Budgets::new(&request.hardware, &request.policy);
-        engines::check_possible(request.runtime, budgets)?;
         let default = DEFAULT_CONTEXT_TOKENS.min(profile.max_context_tokens.unwrap_or(u64::MAX));
         let context_tokens = request.context_tokens.map_or(default, NonZeroU64::get);
-        Ok(Self { profile, request, budgets, context_tokens })
+        Self { profile, request, budgets, context_tokens, history }
     }
 
     /// The draft tokens that are wanted, memory and engine allowing.
@@ -126,17 +129,10 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// The largest run of this many `layers`, without their routed experts.
-    pub fn window_bytes(&self, layers: usize) -> u64 {
-        let sizes = &self.profile.layer_bytes;
-        let runs = sizes.windows(layers.clamp(1, sizes.len()));
-        runs.map(|run| run.iter().sum()).max().unwrap_or(0)
-    }
-
     pub fn kv_bytes(&self, draft_tokens: usize) -> u64 {
+        let History { spare_tokens, slack_tokens, states } = self.history;
         let tokens = self.context_tokens.saturating_add(draft_tokens as u64);
-        let History { tokens, slack_tokens, states } =
-            engines::history(self.request.runtime, tokens);
+        let tokens = tokens.saturating_add(spare_tokens);
         let bytes = |layer: &KvLayer| {
             let kept = layer.window.map_or(tokens, |window| window.saturating_add(slack_tokens));
             let state = layer.state_bytes.saturating_mul(states);

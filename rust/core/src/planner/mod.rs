@@ -5,49 +5,42 @@
 
 mod backend;
 mod engines;
+mod error;
 mod explain;
 mod feedback;
 mod hardware;
+mod holding;
 mod job;
 mod plan;
-mod size;
+mod record;
 mod usage;
+mod versioned;
 
-pub use explain::{Level, Reason};
-pub use feedback::RunRecord;
+use crate::size::Size;
+pub use error::PlanError;
+use explain::Rejected;
 use hardware::Budgets;
 pub use hardware::{Hardware, Tier};
 use job::Job;
 pub use job::Request;
-pub use plan::{ExpertCache, Layout, ModelShape, Offload, Plan, Residency, Versioned};
-pub use size::Size;
+pub use plan::{
+    Allocation, Content, ExpertCache, Layout, Level, ModelShape, Offload, Plan, Reason, Residency,
+};
+pub use record::RunRecord;
 use usage::Usage;
-pub use usage::{Allocation, Content};
+pub use versioned::Versioned;
 
-use crate::checkpoint::ModelProfile;
 use crate::config::{RuntimeType, WireEnum};
-
-/// Why there is no plan.
-#[derive(Debug, thiserror::Error)]
-pub enum PlanError {
-    /// The request is for something that the runtime cannot do with any amount of memory.
-    #[error("{0}")]
-    Impossible(&'static str),
-    /// Even the smallest layout is over a budget.
-    #[error("{message}")]
-    TooLittleMemory {
-        /// What is missing where, and what to do.
-        message: String,
-        /// How far the device's budget, or the one of unified memory, falls short.
-        device_bytes: u64,
-        /// How far the host's budget falls short.
-        host_bytes: u64,
-    },
-}
+use crate::model::ModelProfile;
 
 /// Plans the memory for a model whose `profile` has passed its check.
 pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError> {
-    let job = Job::new(profile, request)?;
+    if let Some(cap) = request.memory {
+        let (profile, request) = holding::capped(profile, request, cap);
+        return plan(&profile, &request).map_err(|error| holding::blame_cap(error, &request, cap));
+    }
+    let job = Job::new(profile, request, engines::history(request.runtime));
+    engines::check_possible(request.runtime, job.budgets)?;
     let mut rejected = Vec::new();
     for &rung in Residency::MEMBERS {
         // Drafting is given up sooner than a rung, so that more memory never gives a worse one.
@@ -65,9 +58,6 @@ pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError
     }
     Err(explain::too_little(&job, &rejected))
 }
-
-/// A rung that was passed over, and the cost of the layout that came closest, if it has any.
-type Rejected = (Residency, Option<Usage>);
 
 fn layouts(job: &Job<'_>, rung: Residency, draft_tokens: usize) -> Vec<Layout> {
     let resident = Layout { draft_tokens, ..Layout::default() };

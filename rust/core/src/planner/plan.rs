@@ -1,12 +1,10 @@
 //! A plan, and its JSON.
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::explain::Reason;
-use super::{Allocation, Hardware, Tier};
-use crate::checkpoint::ModelProfile;
+use super::{Hardware, Tier, Versioned};
 use crate::config::{RuntimeType, WorkerType, wire_enum};
+use crate::model::ModelProfile;
 
 wire_enum! {
     /// The slowest tier that a plan uses: the rungs of the ladder, best first.
@@ -108,6 +106,53 @@ impl ModelShape {
     }
 }
 
+wire_enum! {
+    /// What fills some memory.
+    Content as "content" {
+        /// Weights other than routed experts and MTP layers.
+        Weights = "weights",
+        /// MTP layers, without the experts that are cached.
+        Mtp = "mtp",
+        /// Keys, values and recurrent states.
+        KvCache = "kv_cache",
+        /// Routed experts.
+        Experts = "experts",
+        /// Buffers for weights that are on their way.
+        Staging = "staging",
+        /// What an allocator adds when it rounds pinned buffers up to powers of two.
+        Rounding = "rounding",
+    }
+}
+
+/// Some of a tier's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it all")]
+pub struct Allocation {
+    pub tier: Tier,
+    pub content: Content,
+    pub bytes: u64,
+}
+
+wire_enum! {
+    /// What kind of reason it is.
+    Level as "level" {
+        /// Something that was chosen.
+        Decision = "decision",
+        /// Something that may disappoint.
+        Warning = "warning",
+        /// A better rung that was passed over.
+        Rejection = "rejection",
+    }
+}
+
+/// One entry of a plan's explanation. Programs go by its code; the detail is for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reason {
+    pub(super) level: Level,
+    pub(super) code: String,
+    pub(super) detail: String,
+}
+
 /// Where a model's weights go, and why.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "they are the request's, or their names say it all")]
@@ -133,45 +178,6 @@ pub struct Plan {
     pub host_bytes: u64,
     pub allocations: Vec<Allocation>,
     pub explanation: Vec<Reason>,
-}
-
-/// Something that users store as JSON, with a `version` beside its own fields.
-pub trait Versioned: Serialize + DeserializeOwned {
-    /// What it is, for messages.
-    const KIND: &'static str;
-    /// The version that is written. Every earlier one must stay readable.
-    const VERSION: u64;
-
-    /// What its types do not rule out.
-    fn fault(&self) -> Option<&'static str>;
-
-    /// One line of JSON.
-    fn to_json(&self) -> serde_json::Result<String> {
-        #[derive(Serialize)]
-        struct Stored<'a, T> {
-            version: u64,
-            #[serde(flatten)]
-            value: &'a T,
-        }
-        serde_json::to_string(&Stored { version: Self::VERSION, value: self })
-    }
-
-    /// Reads JSON. Unknown fields are ignored, and a missing version is the first.
-    fn from_json(text: &str) -> Result<Self, String> {
-        let invalid =
-            |cause: &dyn ToString| format!("not a valid {}: {}", Self::KIND, cause.to_string());
-        let json: serde_json::Value =
-            serde_json::from_str(text).map_err(|error| invalid(&error))?;
-        if let Some(version) = json["version"].as_u64().filter(|&version| version > Self::VERSION) {
-            return Err(format!(
-                "this {} has format version {version}: upgrade moeplace",
-                Self::KIND
-            ));
-        }
-        let value: Self =
-            serde_path_to_error::deserialize(json).map_err(|error| invalid(&error))?;
-        value.fault().map_or(Ok(value), |fault| Err(invalid(&fault)))
-    }
 }
 
 impl Versioned for Plan {

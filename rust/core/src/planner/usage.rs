@@ -1,37 +1,10 @@
 //! What a layout costs.
 
-use serde::{Deserialize, Serialize};
+use super::{Allocation, Budgets, Content, ExpertCache, Job, Layout, Offload, Residency, Tier};
+use crate::config::RuntimeType;
 
-use super::{Budgets, ExpertCache, Job, Layout, Offload, Residency, Tier};
-use crate::checkpoint::STAGING_BYTES;
-use crate::config::{RuntimeType, wire_enum};
-
-wire_enum! {
-    /// What fills some memory.
-    Content as "content" {
-        /// Weights other than routed experts and MTP layers.
-        Weights = "weights",
-        /// MTP layers, without the experts that are cached.
-        Mtp = "mtp",
-        /// Keys, values and recurrent states.
-        KvCache = "kv_cache",
-        /// Routed experts.
-        Experts = "experts",
-        /// Buffers for weights that are on their way.
-        Staging = "staging",
-        /// What an allocator adds when it rounds pinned buffers up to powers of two.
-        Rounding = "rounding",
-    }
-}
-
-/// Some of a tier's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the names say it all")]
-pub struct Allocation {
-    pub tier: Tier,
-    pub content: Content,
-    pub bytes: u64,
-}
+/// The most that is set aside for direct reads: their buffers, and the padding that aligns slots.
+const STAGING_BYTES: u64 = 8 << 20;
 
 /// No two have the same tier and content.
 #[derive(Default)]
@@ -56,7 +29,7 @@ impl Usage {
             None => job.profile.routed_bytes() + all_mtp - uncached_mtp,
         };
         if layout.layer_window > 0 {
-            let window = job.window_bytes(layout.layer_window);
+            let window = job.profile.window_bytes(layout.layer_window);
             if !layout.layers_on_disk {
                 usage.add(Tier::Host, Content::Weights, layers);
             } else if job.budgets.has_two_tiers() {

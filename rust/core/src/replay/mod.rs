@@ -2,8 +2,10 @@
 
 mod class_lru;
 mod optimal;
+mod recording;
 mod simulate;
 mod trace;
 
+pub use recording::{Pass, Recorder, Recording};
 pub use simulate::{Replay, ReplayResult, Yardstick};
 pub use trace::Trace;

@@ -1,7 +1,10 @@
 //! What is written to disk.
 
 mod atomic;
+mod container;
 mod pool_file;
 
 pub use atomic::write_atomically;
-pub use pool_file::{PoolFileError, decode_pool, encode_pool};
+pub(crate) use container::Container;
+pub use container::FileError;
+pub use pool_file::{decode_pool, encode_pool};

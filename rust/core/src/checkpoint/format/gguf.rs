@@ -8,9 +8,8 @@ use std::io::{Read, Seek};
 use serde_json::{Map, Value};
 
 use super::Header;
-use crate::checkpoint::config::Hints;
-use crate::checkpoint::error::{Fault, fail};
-use crate::checkpoint::tensor::{Encoding, MOST_DIMENSIONS, Tensor};
+use crate::checkpoint::tensor::{MOST_DIMENSIONS, Tensor};
+use crate::model::{Encoding, Fault, Hints, fail};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 /// The format's limit on keys. Tensor names are shorter still.

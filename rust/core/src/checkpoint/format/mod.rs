@@ -1,24 +1,15 @@
 //! Reading a file's header. Every number in it is checked against the file's length before use.
 
 mod gguf;
+mod header;
 mod safetensors;
 
 use std::io::{BufRead, Seek};
 
-use super::config::Hints;
-use super::error::{Fault, fail};
-use super::tensor::Tensor;
+pub(super) use header::Header;
 
-/// What a file says of itself.
-#[derive(Debug, Default)]
-pub(super) struct Header {
-    /// In order of offset. They lie within the file, and do not overlap.
-    pub tensors: Vec<Tensor>,
-    /// A GGUF file's metadata; safetensors has none that matters here.
-    pub hints: Option<Hints>,
-    /// How many files the model is split into, if the header says.
-    pub split_count: Option<u64>,
-}
+use super::tensor::Tensor;
+use crate::model::{Fault, fail};
 
 /// Reads the header of a file of `len` bytes, whose format is told from its content.
 pub(super) fn read_header(file: &mut (impl BufRead + Seek), len: u64) -> Result<Header, Fault> {

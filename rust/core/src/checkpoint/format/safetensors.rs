@@ -10,8 +10,8 @@ use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::Header;
-use crate::checkpoint::error::{Fault, fail};
-use crate::checkpoint::tensor::{Encoding, Tensor};
+use crate::checkpoint::tensor::Tensor;
+use crate::model::{Encoding, Fault, fail};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;

@@ -16,7 +16,7 @@ impl<P: Copy + Ord> Heaps<P> {
     pub fn new(table: &Table) -> Result<Self, PlacementError> {
         let mut heaps = reserved(table.region_count())?;
         for region in 0..table.region_count() {
-            heaps.push(reserved(table.region_keys(region).len())?);
+            heaps.push(reserved(table.region_size(region))?);
         }
         Ok(Self { heaps, positions: filled(OUTSIDE, table.key_count())? })
     }

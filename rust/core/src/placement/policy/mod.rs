@@ -44,10 +44,7 @@ impl Seen<'_> {
 
     #[inline]
     pub fn is_prefill(&self, row: usize) -> bool {
-        match self.prefill {
-            Prefill::All(prefill) => prefill,
-            Prefill::Each(flags) => flags[row],
-        }
+        self.prefill.at(row)
     }
 
     /// Unless the caller says otherwise, row i is request i, and a prompt belongs to request 0.

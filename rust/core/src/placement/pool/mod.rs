@@ -6,12 +6,11 @@ mod prefetch;
 mod resize;
 mod saving;
 mod step;
-mod waves;
+pub(super) mod streaming;
+pub(super) mod waves;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-
-pub use waves::Waves;
 
 use super::demand::Demand;
 use super::memory::{filled, reserved};
@@ -92,7 +91,11 @@ impl Pool {
                 unplaced: reserved(table.experts)?,
                 hits: 0,
                 mode: MoEExecMode::Reuse,
-                ticket: Ticket { pool: POOLS.fetch_add(1, Ordering::Relaxed), serial: 0 },
+                ticket: Ticket {
+                    pool: POOLS.fetch_add(1, Ordering::Relaxed),
+                    serial: 0,
+                    later_waves: 0,
+                },
             },
             demand: Demand::new(&table, policy.needs_counts())?,
             wanted: reserved(table.experts)?,
@@ -119,7 +122,8 @@ impl Pool {
         (0..self.table.key_count() as Key).filter_map(row).collect()
     }
 
-    /// Each expert's slot as `[layers, experts]`, with -1 where it has none.
+    /// Each expert's slot as `[layers, experts]`, with -1 where it has none. After
+    /// [`Self::place_waves`], it is as the last wave leaves it.
     pub fn slot_map(&self) -> &[i32] {
         self.table.slot_map()
     }
@@ -129,12 +133,14 @@ impl Pool {
         Stats::of(&self.stats)
     }
 
-    /// Empties the slots that a placement loaded, except those that were loaded again since.
+    /// Empties the slots that a placement loaded, except those that were loaded again since. A wave
+    /// takes the waves after it along, as they will not run either.
     pub fn cancel(&mut self, ticket: Ticket) -> Result<(), PlacementError> {
         if ticket.pool != self.placement.ticket.pool {
             return Err(PlacementError::ForeignPlacement);
         }
-        self.vacate_where(|slot| slot.loaded_by == ticket.serial);
+        let serials = ticket.serial..=ticket.serial + ticket.later_waves;
+        self.vacate_where(|slot| serials.contains(&slot.loaded_by));
         Ok(())
     }
 

@@ -70,7 +70,7 @@ impl Pool {
     }
 
     #[inline(always)]
-    pub(super) fn check_layer(&self, layer: usize) -> Result<(), PlacementError> {
+    pub(crate) fn check_layer(&self, layer: usize) -> Result<(), PlacementError> {
         if layer < self.table.layers {
             return Ok(());
         }

@@ -84,6 +84,9 @@ impl Pool {
             waves.members.push(self.demand.keys.iter().map(member).collect());
             waves.placements.push(self.placement.clone());
         }
+        for (wave, later_waves) in waves.placements.iter_mut().rev().zip(0..) {
+            wave.ticket.later_waves = later_waves;
+        }
         Ok(waves)
     }
 

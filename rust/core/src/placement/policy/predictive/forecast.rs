@@ -10,8 +10,10 @@ use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
+use super::horizon::HORIZON;
 use super::math::{Floats, LANES, Words, exp2, floats, log2, powers, to_words, words};
-use super::{HORIZON, MOST_ROWS, Seen, Table};
+use super::recall::MOST_ROWS;
+use super::{Seen, Table};
 use crate::placement::PlacementError;
 use crate::placement::memory::{Zeroed, filled};
 
@@ -61,7 +63,7 @@ impl Evidence {
             }
             seen.top_k.min(table.experts)
         } else {
-            for expert in super::experts(table, seen.layer, seen.keys) {
+            for expert in table.experts_of(seen.layer, seen.keys) {
                 used[expert] = 1.0;
             }
             seen.keys.len()

@@ -9,6 +9,7 @@
 
 mod forecast;
 mod history;
+mod horizon;
 mod math;
 mod queue;
 mod recall;
@@ -16,7 +17,7 @@ mod recall;
 use fearless_simd::Simd;
 use fearless_simd_macros::simd;
 use forecast::{Evidence, Forecast};
-use math::LANES;
+use horizon::discount;
 use queue::Queue;
 use recall::{MOST_ROWS, Recall};
 
@@ -27,20 +28,11 @@ use crate::placement::memory::filled;
 use crate::placement::snapshot::Token;
 use crate::placement::{Isa, Prefill};
 
-/// How many steps ahead a use still counts.
-const HORIZON: usize = LANES;
 /// A miss that need not load must be expected this many times sooner than its victim. Near-ties
 /// would cost a load and gain no hit.
 const MARGIN: f32 = 1.2;
 /// The wait, in steps, of an expert that the caller expects.
 const PREFETCHED_WAIT: f32 = 0.5;
-
-/// What a step of waiting leaves of a use's worth, when a slot's content lasts `turnover` steps.
-/// A pool that turns over fast should look only a little ahead.
-#[inline]
-fn discount(turnover: f32) -> f32 {
-    1.0 - (1.0 / (1.0 + 0.7 * turnover.sqrt())).max(0.07)
-}
 
 pub(super) struct Predictive {
     isa: Isa,
@@ -59,7 +51,7 @@ impl Predictive {
             isa: Isa::detect(),
             recall: Recall::new(layers, experts)?,
             forecast: Forecast::new(layers, experts)?,
-            queue: Queue::new(layers, experts)?,
+            queue: Queue::new(table)?,
             evidence: Evidence::new(experts)?,
             misses: 4.0,
         })
@@ -117,14 +109,9 @@ impl Predictive {
     }
 }
 
-fn experts(table: &Table, layer: usize, keys: &[Key]) -> impl Iterator<Item = usize> {
-    let base = table.layer_keys(layer).start;
-    keys.iter().map(move |key| (key - base) as usize)
-}
-
 impl Policy for Predictive {
     fn withdraw(&mut self, table: &Table, layer: usize, keys: &[Key]) {
-        self.queue.set_candidacy(layer, experts(table, layer, keys), false);
+        self.queue.set_candidacy(layer, table.experts_of(layer, keys), false);
     }
 
     fn observe(&mut self, table: &Table, seen: &Seen<'_>) {
@@ -148,13 +135,12 @@ impl Policy for Predictive {
     }
 
     fn take_victim(&mut self, table: &Table, region: usize) -> Option<Key> {
-        let layer = (!table.is_shared()).then_some(region);
-        let (layer, expert) = with_simd!(self.isa, simd => self.queue.pop(simd, layer))?;
+        let (layer, expert) = with_simd!(self.isa, simd => self.queue.pop(simd, region))?;
         Some(table.layer_keys(layer).start + expert as Key)
     }
 
     fn offer(&mut self, table: &Table, layer: usize, keys: &[Key]) {
-        self.queue.set_candidacy(layer, experts(table, layer, keys), true);
+        self.queue.set_candidacy(layer, table.experts_of(layer, keys), true);
     }
 
     fn prefetched(&mut self, table: &Table, key: Key) {

@@ -10,6 +10,7 @@ use fearless_simd_macros::simd;
 use super::math::{Floats, LANES, floats};
 use crate::placement::PlacementError;
 use crate::placement::memory::{filled, reserved};
+use crate::placement::table::Table;
 
 /// The wait of an expert that no call has told of yet.
 const UNKNOWN: f32 = 1e6;
@@ -67,11 +68,21 @@ pub struct Queue {
     layer: usize,
     /// By layer: the passes over the layers that have begun since its latest call.
     idle_passes: Vec<Floats>,
+    /// `[region, layers / 16]`: all ones for its layers. Empty if each layer is a region.
+    members: Vec<[i32; LANES]>,
 }
 
 impl Queue {
-    pub fn new(layers: usize, experts: usize) -> Result<Self, PlacementError> {
+    pub fn new(table: &Table) -> Result<Self, PlacementError> {
+        let (layers, experts) = (table.layers, table.experts);
         let (width, height) = (experts.div_ceil(LANES), layers.div_ceil(LANES));
+        let mut members = Vec::new();
+        if table.is_shared() || table.is_grouped {
+            members = filled([0; LANES], table.region_count() * height)?;
+            for layer in 0..layers {
+                members[table.region_of(layer) * height..].as_flattened_mut()[layer] = -1;
+            }
+        }
         Ok(Self {
             layers,
             width,
@@ -84,6 +95,7 @@ impl Queue {
             delays: filled([0.0; LANES], height)?,
             layer: layers - 1,
             idle_passes: filled([0.0; LANES], height)?,
+            members,
         })
     }
 
@@ -150,31 +162,30 @@ impl Queue {
         self.changed(layer);
     }
 
-    /// Withdraws the candidate with the longest wait, of one `layer` or of all, and returns its
-    /// layer and id.
+    /// Withdraws the candidate with the longest wait, in a `region`, and returns its layer and id.
     #[simd]
-    pub fn pop<S: Simd>(&mut self, simd: S, layer: Option<usize>) -> Option<(usize, usize)> {
+    pub fn pop<S: Simd>(&mut self, simd: S, region: usize) -> Option<(usize, usize)> {
         while let Some(layer) = self.stale.pop() {
             self.reorder(simd, layer);
         }
-        let layer = match layer {
-            Some(layer) => layer,
-            None => self.first_layer(simd),
-        };
+        let layer = if self.members.is_empty() { region } else { self.first_layer(simd, region)? };
         let first = Some(self.longest.as_flattened()[layer]).filter(|&first| first > 0)?;
         let expert = (first & self.expert_bits) as usize;
         self.set_candidacy(layer, [expert].into_iter(), false);
         Some((layer, expert))
     }
 
-    /// The layer whose first victim has the longest wait of all, if any has a candidate.
+    /// Of a `region`'s layers, the one whose first victim has the longest wait.
     #[inline(always)]
-    fn first_layer<S: Simd>(&self, simd: S) -> usize {
+    fn first_layer<S: Simd>(&self, simd: S, region: usize) -> Option<usize> {
         let mut longest = Longest::new(simd, self.layer_bits);
-        for (firsts, delays) in self.longest.iter().zip(&self.delays) {
-            let firsts = i32x16::load_array_ref(simd, firsts);
+        let members = &self.members[region * self.longest.len()..];
+        for ((firsts, delays), members) in self.longest.iter().zip(&self.delays).zip(members) {
+            let firsts =
+                i32x16::load_array_ref(simd, firsts) & i32x16::load_array_ref(simd, members);
             longest.push(firsts.bitcast::<f32x16<S>>() + floats(simd, delays), -firsts >> 31);
         }
-        (longest.best.reduce_max() & self.layer_bits) as usize
+        let best = longest.best.reduce_max();
+        (best > 0).then_some((best & self.layer_bits) as usize)
     }
 }

@@ -4,9 +4,10 @@ use fearless_simd::prelude::*;
 use fearless_simd::u16x16;
 use fearless_simd_macros::simd;
 
+use super::Seen;
 use super::history::{ALIKE, History, MOST_IDS, NEXT, Origin};
+use super::horizon::{HORIZON, discount};
 use super::math::{Floats, LANES, Words, exp2, floats, powers, to_floats, to_words};
-use super::{HORIZON, Seen, discount};
 use crate::placement::PlacementError;
 use crate::placement::memory::{Zeroed, reserved};
 

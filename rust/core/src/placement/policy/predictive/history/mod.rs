@@ -5,8 +5,6 @@ mod search;
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-pub use search::MOST_IDS;
-
 use super::math::{LANES, Words, words};
 use crate::placement::PlacementError;
 use crate::placement::isa::prefetch;
@@ -18,6 +16,8 @@ const BLOCK: usize = 16 * LANES;
 /// A search finds the best token in each of this many buckets, which needs no sorting and nearly
 /// always includes the best few overall.
 pub const NEIGHBOURS: usize = 2 * LANES;
+/// The most ids of a token that a search compares, so that their count fits in four bits.
+pub const MOST_IDS: usize = 15;
 /// The soonness of an expert that the very next token routes.
 pub const NEXT: u16 = 15;
 /// The likeness of two tokens that routed the same experts.

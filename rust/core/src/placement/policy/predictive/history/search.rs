@@ -8,8 +8,6 @@ use super::super::math::{LANES, Words, words};
 use super::{ALIKE, BLOCK, History, MOST_BLOCKS, NEIGHBOURS};
 use crate::placement::isa::prefetch;
 
-/// The most ids of a token that a search compares, so that their count fits in four bits.
-pub const MOST_IDS: usize = 15;
 /// How much the likeness of the tokens before two tokens counts, in 16ths.
 const CONTEXT: u16 = 6;
 /// The low bits of a score, which say in which round of the buckets its token is.

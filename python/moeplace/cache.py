@@ -1,0 +1,133 @@
+"""`ExpertCache`: the core's, with the arguments that people have at hand."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from numpy.typing import NDArray
+
+from moeplace import _native, extras, hub
+from moeplace._native import Checkpoint
+from moeplace.planning import Hardware, plan
+from moeplace.sizes import as_bytes
+from moeplace.traces import Trace
+
+# A layer's experts may be spread over any shards, and opening one again for each read is slow.
+_OPEN_SHARDS = 32
+
+
+class ExpertCache(_native.ExpertCache):
+    """Gets each layer's routed experts into slots, and keeps those that will be needed again.
+
+    `source` is a `Checkpoint`, a path, or a model's id on the Hub. Give at most one of `memory`
+    (bytes, or text such as "4G"), `slots`, and `buffer`, which is the engine's own memory: an
+    array, or a dict with one for each part. With none, the planner decides. `direct` reads past the
+    page cache. If the file `state` exists, the cache starts warm from what `save` wrote there.
+    Views are numpy arrays, or with `framework="torch"`, tensors.
+
+    >>> for ready in cache.serve(layer, routing):
+    ...     for expert in ready.experts:
+    ...         compute(expert, ready.weights(expert))
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        source: Checkpoint | str | os.PathLike[str],
+        *,
+        memory: int | str | None = None,
+        slots: int | None = None,
+        policy: Literal["predictive", "lru", "lfu"] = "predictive",
+        direct: bool = True,
+        state: str | os.PathLike[str] | None = None,
+        buffer: Any = None,
+        framework: Literal["numpy", "torch"] = "numpy",
+    ) -> Self:
+        if framework not in ("numpy", "torch"):
+            raise ValueError(f"framework must be 'numpy' or 'torch', got {framework!r}")
+        if framework == "torch":
+            extras.require("torch", "framework='torch'")
+        if not isinstance(source, Checkpoint | str | os.PathLike):
+            raise TypeError(f"source must be a Checkpoint, a path or a model's id, got {source!r}")
+        memory = None if memory is None else as_bytes("memory", memory)
+        if not isinstance(source, Checkpoint):
+            source = Checkpoint(hub.local_copy(source), max_cached_shards=_OPEN_SHARDS)
+        if memory is None and slots is None and buffer is None:
+            memory = _planned_memory(source)
+        return super().__new__(
+            cls,
+            source,
+            memory=memory,
+            slots=slots,
+            buffer=_without_tensors(buffer),
+            policy=policy,
+            direct=direct,
+            state=state,
+            convert=_as_tensor if framework == "torch" else None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def record(self) -> Iterator["Recording"]:
+        """Within `with`, records the routing of every call, for `moeplace simulate`."""
+        if self._recorded() is not None:
+            raise ValueError("the cache is already recording")
+        recording = Recording(self)
+        self._record(True)
+        try:
+            yield recording
+        finally:
+            recording._finish()
+
+
+class Recording:
+    """What `ExpertCache.record` gives. A thread's calls are one step while their layers rise."""
+
+    def __init__(self, cache: ExpertCache) -> None:
+        self._cache: ExpertCache | None = cache
+        self._num_experts = cache.checkpoint.profile.num_experts
+        self._arrays: Any = None
+
+    def trace(self) -> Trace:
+        """All calls so far. A layer that a step did not reach has -1 for its ids."""
+        arrays: Any = self._cache._recorded() if self._cache else self._arrays
+        experts, step, request, prefill = arrays
+        if not step:
+            raise ValueError("nothing was recorded: the cache has served no token")
+        return Trace(experts, self._num_experts, step=step, request=request, prefill=prefill)
+
+    def _finish(self) -> None:
+        if self._cache:
+            self._arrays, self._cache = self._cache._record(False), None
+
+
+def _planned_memory(checkpoint: Checkpoint) -> int:
+    """What a plan for this machine's CPU leaves the experts."""
+    hardware = Hardware(device_free_bytes=0, host_free_bytes=Hardware.detect().host_free_bytes)
+    chosen = plan(checkpoint.profile, hardware=hardware)
+    if chosen.expert_cache is None:
+        return chosen.host_budget_bytes
+    return max(chosen.expert_cache.host_bytes, chosen.shape.slot_bytes)
+
+
+def _without_tensors(buffer: Any) -> Any:
+    """numpy lacks some of torch's types, so tensors are given as their bytes."""
+    if isinstance(buffer, Mapping):
+        return {name: _without_tensors(part) for name, part in buffer.items()}
+    if (torch := sys.modules.get("torch")) and isinstance(buffer, torch.Tensor):
+        return buffer.detach().view(torch.uint8)
+    return buffer
+
+
+def _as_tensor(view: NDArray[Any]) -> Any:
+    import torch
+
+    return torch.from_numpy(view.view(f"i{view.itemsize}")).view(getattr(torch, view.dtype.name))

@@ -1,0 +1,262 @@
+//! `ExpertCache`, without what `moeplace.ExpertCache` adds in Python.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use moeplace_core::cache::{self as core, CacheSettings, SavedCache};
+use moeplace_core::placement::PlacementError;
+use moeplace_core::replay::{Recorder, Recording};
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::arguments::{Given, hidden_rows, hidden_values, room};
+use super::rounds::{Form, Rounds};
+use super::shared::{Shared, State};
+use super::stats::ExpertCacheStats;
+use crate::arguments::{choice, index, integer, integers, shown, value_error};
+use crate::checkpoint::Checkpoint;
+use crate::errors::{not_served, os_error, refused, unreadable};
+use crate::placement::Tokens;
+use crate::{arrays, storage};
+
+/// The base of `moeplace.ExpertCache`.
+#[pyclass(module = "moeplace._native", frozen, subclass, weakref)]
+pub struct ExpertCache(Py<Shared>);
+
+impl ExpertCache {
+    /// Runs no Python code, and must be given none.
+    fn with<R>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut core::ExpertCache) -> R,
+    ) -> PyResult<R> {
+        self.0.get().lock(py).open().map(work)
+    }
+
+    /// The core checks the range; this refuses what it could not be told.
+    #[inline(always)]
+    fn layer(&self, layer: &Bound<'_, PyAny>) -> PyResult<usize> {
+        if let Some(Ok(index)) = integer::<i64>("layer", layer)?.map(usize::try_from) {
+            return Ok(index);
+        }
+        let layers =
+            self.with(layer.py(), |cache| cache.checkpoint().profile().moe_layers.len())?;
+        Err(refused(PlacementError::Layer { layer: shown(layer), layers }))
+    }
+
+    /// Checks `hidden`, if there are routers to check it against, and returns its number of rows.
+    fn rows_of(&self, hidden: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+        let width = self.with(hidden.py(), |cache| cache.hidden_size())?;
+        width.map(|width| hidden_rows(hidden, width)).transpose()
+    }
+}
+
+fn warmed(py: Python<'_>, cache: core::ExpertCache, path: &Path) -> PyResult<core::ExpertCache> {
+    py.detach(|| {
+        let file = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(cache),
+            opened => opened.map_err(|error| os_error(&error, path))?,
+        };
+        let saved = SavedCache::decode(file).map_err(|error| unreadable(error, "a state", path))?;
+        let refuse =
+            |error| value_error(format!("cannot load a state from {}: {error}", path.display()));
+        cache.warmed(saved).map_err(refuse)
+    })
+}
+
+#[pymethods]
+impl ExpertCache {
+    #[new]
+    #[pyo3(signature = (checkpoint, *, memory, slots, buffer, policy, direct, state, convert))]
+    #[allow(clippy::too_many_arguments, reason = "Python keywords")]
+    fn new(
+        checkpoint: &Bound<'_, Checkpoint>,
+        memory: Given,
+        slots: Given,
+        buffer: Given,
+        policy: &Bound<'_, PyAny>,
+        direct: bool,
+        state: Option<PathBuf>,
+        convert: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let (py, files) = (checkpoint.py(), Arc::clone(&checkpoint.get().0));
+        let defaults = CacheSettings::new(room(memory, slots, buffer)?);
+        let settings = CacheSettings { policy: choice("policy", policy)?, direct, ..defaults };
+        let mut cache =
+            py.detach(|| core::ExpertCache::new(files, settings)).map_err(not_served)?;
+        if let Some(path) = state {
+            cache = warmed(py, cache, &path)?;
+        }
+        Py::new(py, Shared::new(cache, convert)).map(Self)
+    }
+
+    /// Gets one layer's routed experts into slots, and yields them in rounds: residents first, while
+    /// the others are read. Each is in exactly one round.
+    ///
+    /// `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding. `prefill`
+    /// is a bool, or one per token. `requests` is an int per token. `hidden` is the router's input,
+    /// `[tokens, hidden size]`, from which the next layer's experts are prefetched.
+    #[pyo3(
+        signature = (layer, routing, *, prefill=None, requests=None, hidden=None),
+        text_signature = "($self, layer, routing, *, prefill=False, requests=None, hidden=None)"
+    )]
+    fn serve(
+        &self,
+        layer: &Bound<'_, PyAny>,
+        routing: &Bound<'_, PyAny>,
+        prefill: Given,
+        requests: Given,
+        hidden: Given,
+    ) -> PyResult<Rounds> {
+        let (py, layer) = (layer.py(), self.layer(layer)?);
+        let (tokens, routing) = (Tokens::read(prefill, requests)?, integers("routing", routing)?);
+        if let Some(hidden) = hidden
+            && let Some(rows) = self.rows_of(hidden)?
+            && let count = if routing.ndim() == 2 { routing.shape()[0] } else { 1 }
+            && rows != count
+        {
+            return Err(value_error(format!(
+                "hidden has {rows} rows, but routing has {count} tokens"
+            )));
+        }
+
+        let mut state = self.0.get().take_turn(py)?;
+        state.call += 1;
+        let begun = state.open().and_then(|cache| {
+            // SAFETY: the core runs no Python code, and keeps the GIL.
+            unsafe {
+                arrays::with_routing(&routing, |routing| {
+                    cache.begin(layer, &tokens.with(routing)).map_err(not_served)?;
+                    let (shape, mut lengths) = (routing.shape(), [0; 2]);
+                    lengths[..shape.len()].copy_from_slice(shape);
+                    Ok((
+                        Form { layer, lengths, rank: shape.len() },
+                        hidden.is_some() && cache.wants_hidden(),
+                    ))
+                })
+            }
+        });
+        let (form, looks_ahead) = begun.inspect_err(|_| state.turns.release())?;
+        let call = state.call;
+        drop(state);
+
+        let rounds = Rounds::new(self.0.clone_ref(py), call, form);
+        if let Some(hidden) = hidden.filter(|_| looks_ahead) {
+            let values = hidden_values(hidden)?;
+            self.with(py, |cache| cache.look_ahead(&values))?.map_err(not_served)?;
+        }
+        Ok(rounds)
+    }
+
+    /// By name, a view `[slots, ...]` of each of a layer's parts, for kernels that take slot numbers.
+    fn parts<'py>(&self, layer: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+        self.0.get().new_views(layer.py(), index("layer", layer)?)
+    }
+
+    /// Starts to read the `likely` experts of a layer, best guess first, behind any that are needed
+    /// now. It takes no slot from the latest call.
+    fn prefetch(&self, layer: &Bound<'_, PyAny>, likely: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, layer, likely) = (layer.py(), self.layer(layer)?, integers("likely", likely)?);
+        self.with(py, |cache| {
+            // SAFETY: the core runs no Python code, and keeps the GIL.
+            unsafe {
+                arrays::with_routing(&likely, |likely| {
+                    cache.prefetch(layer, &likely).map_err(not_served)
+                })
+            }
+        })?
+    }
+
+    /// int32 ids that a layer's router picks for `hidden`, surest first, as look-ahead guesses them.
+    /// There are none if the checkpoint has no floating-point router.
+    fn likely<'py>(
+        &self,
+        layer: &Bound<'py, PyAny>,
+        hidden: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let (py, layer) = (layer.py(), self.layer(layer)?);
+        let values = self.rows_of(hidden)?.map_or(Ok(Vec::new()), |_| hidden_values(hidden))?;
+        let ids = self.with(py, |cache| cache.likely(layer, &values))?.map_err(not_served)?;
+        arrays::new_from(py, &[ids.len()], &ids)
+    }
+
+    /// int32 `[experts]`: the slot of each of a layer's experts that is whole in one now, or -1.
+    fn slot_map<'py>(&self, layer: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyUntypedArray>> {
+        let (py, layer) = (layer.py(), self.layer(layer)?);
+        let map = self.with(py, |cache| cache.slot_map(layer))?.map_err(not_served)?;
+        arrays::new_from(py, &[map.len()], &map)
+    }
+
+    /// The files that it reads.
+    #[getter]
+    fn checkpoint(&self, py: Python<'_>) -> PyResult<Checkpoint> {
+        self.with(py, |cache| Checkpoint(Arc::clone(cache.checkpoint())))
+    }
+
+    /// A frozen snapshot of the counters, also after `close`.
+    fn stats(&self, py: Python<'_>) -> PyResult<ExpertCacheStats> {
+        self.0.get().lock(py).stats()
+    }
+
+    /// The counters in Prometheus' text format.
+    fn metrics(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(self.stats(py)?.0.metrics())
+    }
+
+    /// Writes which experts it holds and what its policy has learned to `path`, atomically.
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        let saved = self.with(py, |cache| cache.saved())?;
+        storage::write_atomically(py, path, &py.detach(|| saved.encode()).map_err(value_error)?)
+    }
+
+    /// Empties every slot, and reads from the files as they are now. Call it when they have been
+    /// given other weights, and read the rest of the model again too.
+    fn reopen(&self, py: Python<'_>) -> PyResult<()> {
+        self.0.get().between_loops(py, |state| state.open()?.reopen().map_err(not_served))?
+    }
+
+    /// Frees its threads, memory and files, once other threads' loops have ended.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let (cache, _views) = self.0.get().between_loops(py, State::close)?;
+        py.detach(|| cache.map(core::ExpertCache::close));
+        Ok(())
+    }
+
+    /// Starts or stops recording, and returns what `_recorded` would have.
+    fn _record<'py>(&self, py: Python<'py>, on: bool) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        let mut state = self.0.get().lock(py);
+        let recorder = match state.last_recorder.take() {
+            None => state.open()?.set_recording(on),
+            last => last,
+        };
+        drop(state);
+        recorder.map(|recorder| as_arrays(py, recorder.recording())).transpose()
+    }
+
+    /// The experts, step, request and prefill of what is being recorded.
+    fn _recorded<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        let state = self.0.get().lock(py);
+        let open = state.cache.as_ref().and_then(core::ExpertCache::recorder);
+        let recording = open.or(state.last_recorder.as_ref()).map(Recorder::recording);
+        drop(state);
+        recording.map(|recording| as_arrays(py, recording)).transpose()
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> String {
+        let describe = |cache: &mut core::ExpertCache| {
+            let profile = cache.checkpoint().profile();
+            let experts = profile.moe_layers.len() * profile.num_experts;
+            format!("<ExpertCache: {} slots for {experts} experts>", cache.stats().slots)
+        };
+        self.with(py, describe).unwrap_or_else(|_| "<ExpertCache: closed>".into())
+    }
+}
+
+fn as_arrays(py: Python<'_>, recording: Recording) -> PyResult<Bound<'_, PyTuple>> {
+    let Recording { layers, top_k, experts, step, request, prefill } = recording;
+    let experts = arrays::new_from(py, &[step.len(), layers, top_k.max(1)], &experts)?;
+    (experts, step, request, prefill).into_pyobject(py)
+}

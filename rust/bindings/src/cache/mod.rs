@@ -1,0 +1,18 @@
+//! `ExpertCache`, its loops and its counters.
+
+mod arguments;
+mod class;
+mod orphans;
+mod rounds;
+mod shared;
+mod stats;
+mod turns;
+
+use pyo3::prelude::*;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<class::ExpertCache>()?;
+    module.add_class::<rounds::Ready>()?;
+    module.add_class::<rounds::Rounds>()?;
+    module.add_class::<stats::ExpertCacheStats>()
+}

@@ -1,0 +1,75 @@
+//! The core's errors as Python's.
+
+use std::io;
+use std::path::Path;
+
+use moeplace_core::cache::CacheError;
+use moeplace_core::checkpoint::{self, RequestError};
+use moeplace_core::placement::PlacementError;
+use moeplace_core::storage::FileError;
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::arguments::value_error;
+
+pyo3::create_exception!(
+    moeplace,
+    CheckpointError,
+    PyValueError,
+    "A file of a checkpoint cannot be used."
+);
+
+#[cold]
+#[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
+pub fn refused(error: PlacementError) -> PyErr {
+    let message = error.to_string();
+    match error {
+        PlacementError::Layer { .. } => PyIndexError::new_err(message),
+        PlacementError::OutOfMemory(_) => PyMemoryError::new_err(message),
+        _ => PyValueError::new_err(message),
+    }
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
+pub fn bad_file(error: checkpoint::CheckpointError) -> PyErr {
+    CheckpointError::new_err(error.to_string())
+}
+
+pub fn bad_request(error: RequestError) -> PyErr {
+    match error {
+        RequestError::Layer { .. } => PyIndexError::new_err(error.to_string()),
+        RequestError::Routing(error) => refused(error),
+        RequestError::File(error) => bad_file(error),
+        _ => value_error(error),
+    }
+}
+
+#[cold]
+pub fn not_served(error: CacheError) -> PyErr {
+    match error {
+        CacheError::File(error) => bad_file(error),
+        CacheError::Call(error) => refused(error),
+        CacheError::Memory { .. } => PyMemoryError::new_err(error.to_string()),
+        CacheError::Threads(_) => PyOSError::new_err(error.to_string()),
+        CacheError::Forked => PyRuntimeError::new_err(error.to_string()),
+        _ => value_error(error),
+    }
+}
+
+/// For a saved `thing` at `path`.
+pub fn unreadable(error: FileError, thing: &str, path: &Path) -> PyErr {
+    match error {
+        FileError::Io(error) => os_error(&error, path),
+        FileError::Pool(error @ PlacementError::OutOfMemory(_)) => refused(error),
+        _ => value_error(format!("cannot load {thing} from {}: {error}", path.display())),
+    }
+}
+
+/// The error that Python's own `open` would raise, with its number and the file's name.
+pub fn os_error(error: &io::Error, path: &Path) -> PyErr {
+    let Some(number) = error.raw_os_error() else {
+        return PyOSError::new_err(format!("{}: {error}", path.display()));
+    };
+    let text = error.to_string().replace(&format!(" (os error {number})"), "");
+    PyOSError::new_err((number, text, path.as_os_str().to_owned()))
+}

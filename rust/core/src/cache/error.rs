@@ -1,0 +1,39 @@
+//! Why a cache cannot be made, or a call cannot be served.
+
+use std::io;
+
+use crate::checkpoint::CheckpointError;
+use crate::placement::{PlacementError, PolicyKind};
+use crate::size::{Size, too_small};
+
+/// A refused cache or call. Messages use the arguments' names.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "each message explains its variant")]
+pub enum CacheError {
+    #[error(transparent)]
+    File(#[from] CheckpointError),
+    #[error(transparent)]
+    Call(#[from] PlacementError),
+    #[error("{}", too_small(name, *least))]
+    TooSmall { name: &'static str, least: u64 },
+    #[error("slots must be at least 1, got 0")]
+    NoSlots,
+    #[error("policy must be predictive, lru or lfu, got '{0}'")]
+    Policy(PolicyKind),
+    #[error("{0}")]
+    Buffers(String),
+    #[error(
+        "hidden must have shape ({tokens}, {width}), the router's input, but has {values} values"
+    )]
+    Hidden { tokens: usize, width: usize, values: usize },
+    #[error("it is the state of another model")]
+    OtherModel,
+    #[error("cannot reserve {} for slots: {cause}", Size(*bytes))]
+    Memory { bytes: u64, cause: io::Error },
+    #[error("cannot start the reader threads: {0}")]
+    Threads(io::Error),
+    #[error(
+        "a cache in the engine's own buffers cannot be used after a fork, as the parent may share them"
+    )]
+    Forked,
+}

@@ -1,0 +1,279 @@
+//! Where each part of an expert is in a slot, and where the slots are.
+//!
+//! If it costs little memory, a part starts at the same place within a disk block as it does in its
+//! file, so that a direct read lands in place.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::division::Division;
+use super::{Buffer, CacheError, Memory, Room};
+use crate::checkpoint::direct::{PAGE, SMALL_BLOCK};
+use crate::checkpoint::{Checkpoint, ExpertId, Part};
+use crate::model::PART_ALIGNMENT;
+
+const PACKED: usize = PART_ALIGNMENT as usize;
+/// The alignments that a slot's parts may share with their files, best first.
+const GRAINS: [usize; 3] = [PAGE, SMALL_BLOCK, PACKED];
+/// The most that such an alignment may add to the slots' size.
+const MAX_PADDING: f64 = 0.015;
+/// It is also given up if it would leave less than this share of memory to hold experts.
+const MIN_USE: f64 = 0.96;
+
+/// Where one part of a layer's experts is, in every slot that the layer uses.
+#[derive(Clone, Copy, Debug)]
+pub struct PartPlace {
+    /// Its position in the checkpoint's layout of the layer.
+    pub part: usize,
+    /// Its address in slot 0.
+    pub address: usize,
+    /// From one slot to the next.
+    pub stride: usize,
+    /// Its size.
+    pub bytes: usize,
+}
+
+impl PartPlace {
+    /// Its addresses in a `slot`.
+    #[inline]
+    pub fn in_slot(&self, slot: usize) -> Range<usize> {
+        let start = self.address + slot * self.stride;
+        start..start + self.bytes
+    }
+}
+
+/// Layers are in groups, and each group has slots of its own, numbered from 0.
+pub(super) struct Layout {
+    /// By layer.
+    pub group_of: Vec<usize>,
+    /// By group.
+    pub slots: Vec<usize>,
+    /// By layer. Within a group, no two slots overlap, nor do two parts of one layer.
+    pub places: Vec<Vec<PartPlace>>,
+    /// What all slots take, padding included.
+    pub bytes: usize,
+}
+
+/// A part that is served.
+struct Shape<'a> {
+    index: usize,
+    part: &'a Part,
+    /// Where within a page of their files most experts have it.
+    phase: usize,
+}
+
+/// The parts of one layer.
+struct Layer<'a>(Vec<Shape<'a>>);
+
+impl<'a> Layer<'a> {
+    fn new(checkpoint: &'a Checkpoint, layer: usize, chosen: Option<&Vec<usize>>) -> Self {
+        let parts = checkpoint.layout(ExpertId { layer, expert: 0 });
+        let mut votes = vec![BTreeMap::<usize, usize>::new(); parts.len()];
+        for expert in 0..checkpoint.profile().num_experts {
+            for (votes, (_, tensor, skip)) in
+                votes.iter_mut().zip(checkpoint.parts(ExpertId { layer, expert }))
+            {
+                *votes.entry((tensor.offset + skip) as usize % PAGE).or_default() += 1;
+            }
+        }
+        let shape = |index: usize| {
+            let (&phase, _) = votes.get(index)?.iter().max_by_key(|&(_, count)| count)?;
+            Some(Shape { index, part: &parts[index], phase })
+        };
+        let all = || (0..parts.len()).collect();
+        Self(chosen.map_or_else(all, Vec::clone).into_iter().filter_map(shape).collect())
+    }
+
+    /// Each part's offset in a slot that starts at `address`, and the end of the last.
+    fn arrange(&self, address: usize, grain: usize) -> (Vec<usize>, usize) {
+        let mut end = 0_usize;
+        let place = |Shape { part, phase, .. }: &Shape<'_>| {
+            // How BLAS rounds in float32 depends on where the weights start.
+            let is_wide = matches!(part.encoding.dtype, "float32" | "float64");
+            let gap = if part.is_joined && end > 0 {
+                0
+            } else {
+                phase.wrapping_sub(address + end) % grain
+            };
+            let is_aligned = (address + end + gap).is_multiple_of(if is_wide { PACKED } else { 8 });
+            let start =
+                if grain > PACKED && is_aligned { end + gap } else { end.next_multiple_of(PACKED) };
+            end = start + part.bytes as usize;
+            start
+        };
+        let offsets = self.0.iter().map(place).collect();
+        (offsets, end)
+    }
+
+    /// The least width of a slot that starts at a multiple of `grain`. Packed parts fit in it too.
+    fn width(&self, grain: usize) -> usize {
+        self.arrange(0, grain).1.max(self.arrange(0, PACKED).1).next_multiple_of(grain)
+    }
+
+    fn expert_bytes(&self) -> usize {
+        self.0.iter().map(|shape| shape.part.bytes as usize).sum()
+    }
+
+    /// In slots of `stride` bytes from `address` on, at the best grain that fits.
+    fn places(&self, address: usize, stride: usize) -> Vec<PartPlace> {
+        let fits = |&grain: &usize| {
+            stride.is_multiple_of(grain) && self.arrange(address, grain).1 <= stride
+        };
+        let (offsets, _) = self.arrange(address, GRAINS.into_iter().find(fits).unwrap_or(PACKED));
+        self.0
+            .iter()
+            .zip(offsets)
+            .map(|(shape, offset)| shape.at(address + offset, stride))
+            .collect()
+    }
+}
+
+impl Shape<'_> {
+    fn at(&self, address: usize, stride: usize) -> PartPlace {
+        PartPlace { part: self.index, address, stride, bytes: self.part.bytes as usize }
+    }
+}
+
+impl Layout {
+    pub fn new(
+        checkpoint: &Checkpoint,
+        chosen: Option<&[Vec<usize>]>,
+        room: Room,
+    ) -> Result<(Self, Memory), CacheError> {
+        let profile = checkpoint.profile();
+        let layer = |layer| Layer::new(checkpoint, layer, chosen.and_then(|all| all.get(layer)));
+        let layers: Vec<_> = (0..profile.moe_layers.len()).map(layer).collect();
+        let experts = profile.num_experts;
+        let even = |width, slots: usize| {
+            Division::even(width, slots.min(layers.len() * experts)).ok_or(CacheError::NoSlots)
+        };
+        let ((division, grain), lent) = match room {
+            Room::Slots(slots) => {
+                let grain = grains(&layers).next().unwrap_or(PACKED);
+                ((even(widest(&layers, grain), slots)?, grain), None)
+            }
+            Room::Memory(bytes) => (divide(&layers, experts, "memory", bytes as usize)?, None),
+            Room::Buffer(buffer) => {
+                (divide(&layers, experts, "buffer", buffer.range.len())?, Some(buffer))
+            }
+            Room::Rows(buffer, width) => {
+                let least =
+                    layers.iter().map(|layer| layer.arrange(0, PACKED).1).fold(1, usize::max);
+                if width < least {
+                    return Err(CacheError::TooSmall {
+                        name: "a row of buffer",
+                        least: least as u64,
+                    });
+                }
+                ((even(width, buffer.range.len() / width)?, PACKED), Some(buffer))
+            }
+            Room::Parts(buffers) => return Self::in_parts(&layers, experts, buffers),
+        };
+        let bytes = division.bytes();
+        let memory =
+            lent.map_or_else(|| Memory::reserve(bytes), |buffer| Ok(Memory::lent(vec![buffer])))?;
+
+        let group_of: Vec<_> =
+            widths(&layers, grain).map(|width| division.group_for(width)).collect();
+        let places = layers.iter().zip(&group_of).map(|(layer, &group)| {
+            let before: usize =
+                division.0[..group].iter().map(|group| group.width * group.slots).sum();
+            layer.places(memory.ranges()[0].start + before, division.0[group].width)
+        });
+        let (places, slots) =
+            (places.collect(), division.0.iter().map(|group| group.slots).collect());
+        Ok((Self { group_of, slots, places, bytes }, memory))
+    }
+
+    fn in_parts(
+        layers: &[Layer<'_>],
+        experts: usize,
+        buffers: Vec<(String, Buffer, usize)>,
+    ) -> Result<(Self, Memory), CacheError> {
+        let refuse = |cause: String| Err(CacheError::Buffers(cause));
+        let shapes = || layers.iter().flat_map(|layer| &layer.0);
+        let rows = |(_, buffer, stride): &(_, Buffer, usize)| {
+            buffer.range.len().checked_div(*stride).unwrap_or(0)
+        };
+        for (at, entry @ (name, buffer, _)) in buffers.iter().enumerate() {
+            let overlaps = |(_, other, _): &&(_, Buffer, _)| {
+                other.range.start < buffer.range.end && buffer.range.start < other.range.end
+            };
+            if !shapes().any(|shape| shape.part.name == *name) {
+                return refuse(format!(
+                    "buffer names {name:?}, but no expert has such a part; see expert_layout"
+                ));
+            } else if let Some((other, ..)) = buffers[..at].iter().find(overlaps) {
+                return refuse(format!("the buffers of {other:?} and {name:?} overlap"));
+            } else if rows(entry) != rows(&buffers[0]) {
+                return refuse(format!(
+                    "the buffers of {:?} and {name:?} have unlike numbers of slots",
+                    buffers[0].0
+                ));
+            }
+        }
+        let place = |shape: &Shape<'_>| {
+            let Part { name, bytes, .. } = shape.part;
+            match buffers.iter().find(|(own, ..)| own == name) {
+                Some((_, buffer, stride)) if *stride >= *bytes as usize => {
+                    Ok(shape.at(buffer.range.start, *stride))
+                }
+                Some((.., stride)) => {
+                    Err(format!("a slot of {name:?} must have {bytes} bytes, but has {stride}"))
+                }
+                None => Err(format!("buffer has nothing for the part {name:?}")),
+            }
+        };
+        let places = layers.iter().map(|layer| layer.0.iter().map(place).collect());
+        let places = places.collect::<Result<_, _>>().map_err(CacheError::Buffers)?;
+        let slots = buffers.first().map_or(0, rows).min(layers.len() * experts);
+        if slots == 0 {
+            return Err(CacheError::NoSlots);
+        }
+        let bytes = buffers.iter().map(|(.., stride)| stride * slots).sum();
+        let memory = Memory::lent(buffers.into_iter().map(|(_, buffer, _)| buffer).collect());
+        Ok((Self { group_of: vec![0; layers.len()], slots: vec![slots], places, bytes }, memory))
+    }
+}
+
+/// Each layer's width. Layers of one size get the same, so that they always share slots.
+fn widths(layers: &[Layer<'_>], grain: usize) -> impl Iterator<Item = usize> {
+    let mut by_size = BTreeMap::<usize, usize>::new();
+    for layer in layers {
+        let width = by_size.entry(layer.width(PACKED)).or_default();
+        *width = layer.width(grain).max(*width);
+    }
+    layers.iter().map(move |layer| by_size[&layer.width(PACKED)])
+}
+
+fn widest(layers: &[Layer<'_>], grain: usize) -> usize {
+    layers.iter().map(|layer| layer.width(grain)).fold(grain, usize::max)
+}
+
+/// The grains whose padding is within bounds, best first.
+fn grains(layers: &[Layer<'_>]) -> impl Iterator<Item = usize> {
+    let total = |grain| widths(layers, grain).sum::<usize>() as f64;
+    GRAINS.into_iter().filter(move |&grain| total(grain) <= total(PACKED) * (1.0 + MAX_PADDING))
+}
+
+/// A division of the `bytes` of the argument called `name`, and its grain.
+fn divide(
+    layers: &[Layer<'_>],
+    experts: usize,
+    name: &'static str,
+    bytes: usize,
+) -> Result<(Division, usize), CacheError> {
+    let at = |grain| {
+        let sizes: Vec<_> =
+            widths(layers, grain).zip(layers.iter().map(Layer::expert_bytes)).collect();
+        Some((Division::new(&sizes, experts, bytes)?, grain))
+    };
+    let packed =
+        at(PACKED).ok_or(CacheError::TooSmall { name, least: widest(layers, PACKED) as u64 })?;
+    let all = layers.iter().map(Layer::expert_bytes).sum::<usize>() as f64 * experts as f64;
+    let held = packed.0.held_bytes();
+    let enough = if held >= all { all } else { held.min(bytes as f64 * MIN_USE) };
+    let padded =
+        grains(layers).filter_map(at).find(|(division, _)| division.held_bytes() >= enough);
+    Ok(padded.unwrap_or(packed))
+}

@@ -1,0 +1,54 @@
+//! [`ExpertCache`]: a pool, a checkpoint and the slots, as one object for an engine to serve from.
+//!
+//! The pool says which expert *should* be in which slot. `slots` alone knows which bytes *are* there,
+//! and nothing is served on the pool's word. So a read that fails, is dropped or is lost in a fork
+//! can cost a load, but never gives a wrong byte.
+//!
+//! ```no_run
+//! use std::num::NonZeroUsize;
+//! use std::sync::Arc;
+//!
+//! use moeplace_core::cache::{CacheSettings, ExpertCache, Room};
+//! use moeplace_core::checkpoint::Checkpoint;
+//! use moeplace_core::placement::{Call, Routing};
+//!
+//! let checkpoint = Checkpoint::open("model.gguf".as_ref(), NonZeroUsize::MIN, None)?;
+//! let mut cache = ExpertCache::new(Arc::new(checkpoint), CacheSettings::new(Room::Memory(4 << 30)))?;
+//! cache.begin(0, &Call::decode(Routing::new(&[5, 3][..], &[2])))?;
+//! while let Some(round) = cache.next_round()? {
+//!     for (expert, slot, bytes) in round.part(0) {
+//!         println!("the first part of expert {expert} is in slot {slot}: {} bytes", bytes.len());
+//!     }
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod division;
+mod error;
+mod expert_cache;
+mod layout;
+mod look_ahead;
+mod memory;
+mod prefetching;
+mod rounds;
+mod router;
+mod saving;
+mod schedule;
+mod settings;
+mod slots;
+mod stats;
+
+pub use error::CacheError;
+pub use expert_cache::ExpertCache;
+pub use layout::PartPlace;
+pub use memory::{Buffer, Memory};
+pub use rounds::{Poll, Round};
+pub use saving::SavedCache;
+pub use schedule::Visit;
+pub use settings::{CacheSettings, Room};
+pub use stats::{ExpertCacheStats, PhaseCounts};
+
+pub use crate::checkpoint::readers::Waiter;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,276 @@
+//! Serving one layer's call: deciding, reading, and handing out experts in rounds.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::slots::{Resident, Status};
+use super::{CacheError, ExpertCache, Visit, Waiter};
+use crate::checkpoint::readers::Priority;
+use crate::placement::{Call, Prefill};
+
+/// The most slots that experts pass through without staying. Half are read while half are computed.
+const MAX_LANES: usize = 16;
+
+/// What [`ExpertCache::poll`] finds.
+pub enum Poll<'a> {
+    /// Experts to compute.
+    Ready(Round<'a>),
+    /// The next expert is still being read.
+    Waiting(Waiter),
+    /// Every routed expert has been in a round.
+    Done,
+}
+
+/// Some of a call's experts, which stay in their slots for as long as this borrows the cache.
+pub struct Round<'a> {
+    cache: &'a mut ExpertCache,
+    span: Range<usize>,
+}
+
+impl Round<'_> {
+    /// Its experts and their slots.
+    #[inline]
+    pub fn visits(&self) -> &[Visit] {
+        &self.cache.schedule.visits[self.span.clone()]
+    }
+
+    /// Whether it has all of the call's experts.
+    pub fn is_whole_call(&self) -> bool {
+        self.span.len() == self.cache.schedule.visits.len()
+    }
+
+    /// Each expert, its slot, and the bytes of one `part`.
+    ///
+    /// # Panics
+    /// If the round does not serve that part.
+    pub fn part(&self, part: usize) -> impl Iterator<Item = (usize, usize, &[u8])> {
+        assert!(self.cache.schedule.parts.contains(&part), "the round does not serve part {part}");
+        self.visits().iter().map(move |&visit| {
+            let bytes = self.cache.slots.bytes(self.cache.resident(visit), part);
+            (visit.expert, visit.slot, bytes.expect("a round's parts are in their slots"))
+        })
+    }
+
+    /// Writes each routed id's slot to `out`, and -1 for the ids of other rounds.
+    ///
+    /// # Panics
+    /// If `out` is not as long as the routing.
+    #[inline]
+    pub fn write_slots(&mut self, out: &mut [i32]) {
+        let ExpertCache { schedule, marks, ids, .. } = &mut *self.cache;
+        assert_eq!(out.len(), ids.len());
+        let (visits, padding) = (&schedule.visits[self.span.clone()], marks.len() - 1);
+        for visit in visits {
+            marks[visit.expert] = visit.slot as i32;
+        }
+        for (out, &id) in out.iter_mut().zip(&*ids) {
+            *out = marks[(id as usize).min(padding)];
+        }
+        for visit in visits {
+            marks[visit.expert] = -1;
+        }
+    }
+}
+
+impl ExpertCache {
+    /// Begins a call for one layer's routing, and starts to read its misses. An earlier call ends.
+    #[inline]
+    pub fn begin(&mut self, layer: usize, call: &Call<'_>) -> Result<(), CacheError> {
+        self.begin_by_part(layer, call)?;
+        self.schedule.start(0..self.slots.layout.places[layer].len());
+        self.request_due();
+        Ok(())
+    }
+
+    /// Begins a call for an engine that computes one part of all experts, then the next. It reads
+    /// nothing until [`Self::request_part`] or [`Self::start_part`]. Even when the experts far
+    /// outnumber the slots, each part of each is read once.
+    #[inline]
+    pub fn begin_by_part(&mut self, layer: usize, call: &Call<'_>) -> Result<(), CacheError> {
+        self.schedule.end();
+        self.slots.follow_fork()?;
+        if self.has_failed {
+            self.recover()?;
+        }
+        if !self.loading.is_empty() {
+            self.settle_reads();
+        }
+        let lanes = self.places(layer).map_or(1, |(slots, _)| (slots / 4).clamp(2, MAX_LANES));
+        self.ids.resize(call.routing.count(), 0);
+        self.pool.place_streaming(layer, call, lanes, &mut self.ids, &mut self.streamed)?;
+        self.schedule.plan(layer, &self.streamed, lanes);
+        self.tokens = call.routing.layer_shape("routing")?.0;
+
+        self.count(call.prefill);
+        self.look_ahead.observe(layer, &self.schedule, self.tokens, call.prefill.is_any());
+        if !self.loading.is_empty() {
+            self.drop_wrong_guesses();
+        }
+        let loads =
+            self.streamed.loads.iter().map(|&(expert, slot)| Resident { layer, expert, slot });
+        self.loading.extend(loads.map(|resident| (resident, Priority::Demand)));
+        if let Some(recorder) = &mut self.recorder {
+            recorder.observe(layer, call, &self.ids);
+        }
+        Ok(())
+    }
+
+    /// Queues the reads of a `part` that will be computed later in the call, as far as slots allow.
+    ///
+    /// # Panics
+    /// If the call's layer has no such part.
+    pub fn request_part(&mut self, part: usize) -> Result<(), CacheError> {
+        self.slots.follow_fork()?;
+        for at in 0..self.schedule.visits.partition_point(|visit| visit.after == 0) {
+            self.slots.request(
+                self.resident(self.schedule.visits[at]),
+                part..part + 1,
+                Priority::Demand,
+            );
+        }
+        Ok(())
+    }
+
+    /// Goes through the call's experts from the first, in rounds that have just this `part`.
+    ///
+    /// # Panics
+    /// If the call's layer has no such part.
+    pub fn start_part(&mut self, part: usize) -> Result<(), CacheError> {
+        self.slots.follow_fork()?;
+        self.schedule.start(part..part + 1);
+        self.request_due();
+        Ok(())
+    }
+
+    /// The call's next round, once it is there. After an error, the call has no more.
+    pub fn next_round(&mut self) -> Result<Option<Round<'_>>, CacheError> {
+        loop {
+            match self.advance()? {
+                Ok(span) => return Ok((!span.is_empty()).then_some(Round { cache: self, span })),
+                Err(waiter) => waiter.wait(Duration::from_secs(3600)),
+            }
+        }
+    }
+
+    /// Like [`Self::next_round`], but leaves the waiting to the caller.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Poll<'_>, CacheError> {
+        Ok(match self.advance()? {
+            Ok(span) if span.is_empty() => Poll::Done,
+            Ok(span) => Poll::Ready(Round { cache: self, span }),
+            Err(waiter) => Poll::Waiting(waiter),
+        })
+    }
+
+    /// Takes the visits that are ready, in order; none, at the end. Otherwise says what to wait for.
+    #[inline]
+    fn advance(&mut self) -> Result<Result<Range<usize>, Waiter>, CacheError> {
+        self.slots.follow_fork()?;
+        self.request_due();
+        let (start, hits) = (self.schedule.served, self.schedule.hits);
+        let parts = self.schedule.parts.clone();
+        // Whole experts come as the residents, then the rest. For one part, fewer rounds are better.
+        let is_whole = parts.len() == self.slots.layout.places[self.schedule.layer].len();
+        let limit = if start < hits && is_whole { hits } else { self.schedule.round_limit() };
+        let mut end = start;
+        while end < limit {
+            let resident = self.resident(self.schedule.visits[end]);
+            match self.slots.status(resident, parts.clone()) {
+                Status::Ready => end += 1,
+                _ if end > start => break,
+                Status::Reading(progress) => return Ok(Err(self.slots.waiter(&progress))),
+                // A fork lost the read.
+                Status::Absent => self.slots.request(resident, parts.clone(), Priority::Demand),
+                Status::Failed(error) => {
+                    self.slots.clear(resident);
+                    self.schedule.end();
+                    self.has_failed = true;
+                    return Err(error.into());
+                }
+            }
+        }
+        self.schedule.served = end;
+        Ok(Ok(start..end))
+    }
+
+    /// Requests the visits whose slots no earlier visit still needs.
+    #[inline]
+    fn request_due(&mut self) {
+        while let Some(&visit) = self.schedule.visits.get(self.schedule.requested)
+            && visit.after <= self.schedule.served
+        {
+            self.slots.request(self.resident(visit), self.schedule.parts.clone(), Priority::Demand);
+            self.schedule.requested += 1;
+        }
+    }
+
+    #[inline]
+    fn resident(&self, Visit { expert, slot, .. }: Visit) -> Resident {
+        Resident { layer: self.schedule.layer, expert, slot }
+    }
+
+    /// Has the pool forget the experts that will not arrive: their reads failed, or were never
+    /// requested because the call was left.
+    fn settle_reads(&mut self) {
+        let mut loading = std::mem::take(&mut self.loading);
+        loading.retain(|&(resident, _)| {
+            self.is_placed(resident)
+                && match self.status(resident) {
+                    Status::Ready => false,
+                    Status::Reading(_) => true,
+                    Status::Failed(_) | Status::Absent => {
+                        self.evict(resident);
+                        false
+                    }
+                }
+        });
+        self.loading = loading;
+    }
+
+    /// Drops the prefetches for this layer that it does not route, unless all their reads have begun.
+    fn drop_wrong_guesses(&mut self) {
+        for at in 0..self.loading.len() {
+            let (resident, priority) = self.loading[at];
+            if (resident.layer, priority) != (self.schedule.layer, Priority::Prefetch) {
+                continue;
+            }
+            self.loading[at].1 = Priority::Demand;
+            let is_routed = self.streamed.hits.iter().any(|&(expert, _)| expert == resident.expert);
+            // One that has just lost its slot to a miss is dropped when that miss is requested.
+            if !is_routed && self.slots.is_queued(resident) {
+                self.counts.prefetch_drops += 1;
+                if self.is_placed(resident) {
+                    self.evict(resident);
+                }
+            }
+        }
+    }
+
+    /// In a mixed step, an expert counts for decoding if any decode token routes it.
+    #[inline]
+    fn count(&mut self, prefill: Prefill<'_>) {
+        let Self { schedule, counts, marks, ids, tokens, .. } = self;
+        let all = [schedule.hits, schedule.visits.len() - schedule.hits, *tokens];
+        let decode = match prefill {
+            Prefill::All(true) => [0; 3],
+            Prefill::All(false) => all,
+            Prefill::Each(flags) => {
+                let top_k = ids.len().checked_div(*tokens).unwrap_or(0).max(1);
+                for (row, _) in ids.chunks(top_k).zip(flags).filter(|&(_, &prefill)| !prefill) {
+                    row.iter().filter(|&&id| id >= 0).for_each(|&id| marks[id as usize] = 0);
+                }
+                let mut marked = |visits: &[Visit]| {
+                    visits
+                        .iter()
+                        .filter(|visit| std::mem::replace(&mut marks[visit.expert], -1) == 0)
+                        .count()
+                };
+                let (hits, loads) = schedule.visits.split_at(schedule.hits);
+                [marked(hits), marked(loads), flags.iter().filter(|&&prefill| !prefill).count()]
+            }
+        };
+        let is_first = self.slots.layout.places[..schedule.layer].iter().all(Vec::is_empty);
+        counts.decode.add(decode, is_first);
+        counts.prefill.add([0, 1, 2].map(|at| all[at] - decode[at]), is_first);
+    }
+}

@@ -1,0 +1,75 @@
+//! What a cache holds and has learned, as a file.
+
+use std::io::Read;
+
+use serde::{Deserialize, Serialize};
+
+use super::expert_cache::new_pool;
+use super::{CacheError, ExpertCache};
+use crate::checkpoint::readers::Priority;
+use crate::placement::table::Key;
+use crate::placement::{Learned, PlacementError, Routing};
+use crate::storage::{Container, FileError};
+
+const STATE_FILE: Container = Container { name: "saved cache", magic: b"MOECACHE", version: 1 };
+
+/// A cache's state. It has no weights and no slot numbers, so a cache of any size or policy can
+/// start from it. Its fields are a file format: a new one needs a default.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SavedCache {
+    /// The checkpoint's.
+    fingerprint: u32,
+    /// Each as `layer * num_experts + id`.
+    residents: Vec<Key>,
+    learned: Learned,
+}
+
+impl SavedCache {
+    /// The bytes of its file.
+    pub fn encode(&self) -> Result<Vec<u8>, FileError> {
+        STATE_FILE.encode(self)
+    }
+
+    /// Reads a saved cache. Of any other file, only the first bytes are read.
+    pub fn decode(source: impl Read) -> Result<Self, FileError> {
+        STATE_FILE.decode(source)
+    }
+}
+
+impl ExpertCache {
+    /// Its state now.
+    pub fn saved(&self) -> SavedCache {
+        let slots = self.pool.slot_map().iter().zip(0..);
+        SavedCache {
+            fingerprint: self.fingerprint,
+            residents: slots.filter(|&(&slot, _)| slot >= 0).map(|(_, key)| key).collect(),
+            learned: self.pool.learned(),
+        }
+    }
+
+    /// Starts from a `saved` state of the same model. Its most valuable residents, as many as fit,
+    /// are read in the background, behind all demands and prefetches, and count as prefetched.
+    pub fn warmed(mut self, saved: SavedCache) -> Result<Self, CacheError> {
+        let SavedCache { fingerprint, mut residents, learned } = saved;
+        if fingerprint != self.fingerprint {
+            return Err(CacheError::OtherModel);
+        }
+        if residents.iter().any(|&key| key as usize >= self.pool.slot_map().len()) {
+            return Err(PlacementError::Inconsistent("residents").into());
+        }
+        let (experts, policy) = (self.pool.settings().num_experts, self.pool.settings().policy);
+        self.clear();
+        self.pool = new_pool(&self.slots.layout, experts, policy, &learned)?;
+        self.pool.rank(&mut residents, &learned);
+        let mut free = self.slots.layout.slots.clone();
+        for key in residents {
+            let (layer, expert) = (key as usize / experts, key % experts as Key);
+            let free = &mut free[self.slots.layout.group_of[layer]];
+            if *free > 0 && !self.slots.layout.places[layer].is_empty() {
+                *free -= 1;
+                self.load_early(layer, &Routing::new(&[expert][..], &[1]), Priority::WarmUp)?;
+            }
+        }
+        Ok(self)
+    }
+}

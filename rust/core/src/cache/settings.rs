@@ -1,0 +1,39 @@
+//! What a cache is built from.
+
+use super::Buffer;
+use crate::placement::PolicyKind;
+
+/// Where the slots are, and how many.
+pub enum Room {
+    /// The cache's own memory, of at most this many bytes. Layers whose experts are of one size
+    /// share slots of that size.
+    Memory(u64),
+    /// The cache's own memory: this many slots that fit any expert.
+    Slots(usize),
+    /// The engine's memory, divided as the cache's own would be.
+    Buffer(Buffer),
+    /// The engine's memory, as rows of this many bytes. Each row is a slot.
+    Rows(Buffer, usize),
+    /// The engine's memory: by the name of each part, a buffer and the size of its rows.
+    Parts(Vec<(String, Buffer, usize)>),
+}
+
+/// The arguments of [`ExpertCache::new`](crate::cache::ExpertCache::new).
+pub struct CacheSettings {
+    /// Room for experts.
+    pub room: Room,
+    /// How victims are chosen: `predictive`, `lru` or `lfu`.
+    pub policy: PolicyKind,
+    /// Whether to read past the page cache, where the system can.
+    pub direct: bool,
+    /// By layer: which of the checkpoint's parts to serve. By default, all. The cache numbers a
+    /// layer's parts by their positions here.
+    pub parts: Option<Vec<Vec<usize>>>,
+}
+
+impl CacheSettings {
+    /// Every default.
+    pub fn new(room: Room) -> Self {
+        Self { room, policy: PolicyKind::default(), direct: true, parts: None }
+    }
+}

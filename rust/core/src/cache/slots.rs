@@ -1,0 +1,269 @@
+//! What is really in each slot, part by part, and the reads that put it there.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::layout::Layout;
+use super::{CacheError, Memory};
+use crate::checkpoint::readers::{Priority, Progress, Readers, Source, Transfer, Waiter};
+use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
+
+/// Opens a shard of a checkpoint for reading.
+pub(super) type Opener = Box<dyn Fn(&Checkpoint, usize) -> Arc<dyn Source> + Send + Sync>;
+
+/// An expert, and the slot that it is in or bound for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Resident {
+    pub layer: usize,
+    pub expert: usize,
+    /// Within the layer's group.
+    pub slot: usize,
+}
+
+pub(super) enum Status {
+    Ready,
+    Reading(Arc<Progress>),
+    Failed(CheckpointError),
+    /// Some part is neither there nor on its way.
+    Absent,
+}
+
+/// One part's room in a slot.
+struct Cell {
+    expert: usize,
+    /// `None` once the read is known to have succeeded.
+    read: Option<(Arc<Progress>, Priority)>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Whose parts the cells are.
+    layer: usize,
+    /// The expert, if every cell is known to hold its part.
+    whole: Option<usize>,
+    cells: Vec<Option<Cell>>,
+}
+
+impl Slot {
+    fn clear(&mut self) {
+        self.whole = None;
+        for (progress, _) in self.cells.drain(..).flatten().filter_map(|cell| cell.read) {
+            progress.cancel();
+        }
+    }
+}
+
+/// A cell is written only by the read that it names, or by cancelled ones that end before that
+/// starts. So nothing writes to a cell whose read has succeeded, until `&mut self` asks for it.
+pub(super) struct Slots {
+    /// First, so that its threads end before the memory is freed.
+    readers: Readers,
+    pub memory: Arc<Memory>,
+    pub layout: Layout,
+    pub checkpoint: Arc<Checkpoint>,
+    open: Opener,
+    /// Group after group.
+    states: Vec<Slot>,
+    /// By layer: where its group starts in `states`.
+    first: Vec<usize>,
+    /// The bytes read and the time waited before the latest fork.
+    inherited: (u64, Duration),
+}
+
+impl Slots {
+    pub fn new(
+        checkpoint: Arc<Checkpoint>,
+        layout: Layout,
+        memory: Memory,
+        open: Opener,
+    ) -> Result<Self, CacheError> {
+        Ok(Self {
+            readers: Readers::start().map_err(CacheError::Threads)?,
+            memory: Arc::new(memory),
+            checkpoint,
+            open,
+            states: (0..layout.slots.iter().sum()).map(|_| Slot::default()).collect(),
+            first: layout
+                .group_of
+                .iter()
+                .map(|&group| layout.slots[..group].iter().sum())
+                .collect(),
+            layout,
+            inherited: Default::default(),
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.states.len()
+    }
+
+    /// Must come before any use of the readers.
+    #[inline]
+    pub fn follow_fork(&mut self) -> Result<(), CacheError> {
+        if self.readers.are_here() { Ok(()) } else { self.restart_readers() }
+    }
+
+    /// A child keeps what was whole. Of a read that ended during the fork, it may have the outcome
+    /// without the bytes.
+    #[cold]
+    fn restart_readers(&mut self) -> Result<(), CacheError> {
+        if self.memory.is_lent() {
+            return Err(CacheError::Forked);
+        }
+        let inherited = (self.bytes_read(), self.waited());
+        (self.readers, self.inherited) =
+            (Readers::start().map_err(CacheError::Threads)?, inherited);
+        for cell in self.states.iter_mut().flat_map(|slot| &mut slot.cells) {
+            cell.take_if(|cell| cell.read.is_some());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn is_whole(&self, Resident { layer, expert, slot }: Resident) -> bool {
+        let state = &self.states[self.first[layer] + slot];
+        (state.layer, state.whole) == (layer, Some(expert))
+    }
+
+    /// Sees to it that some `parts` of an expert are in a slot, or on their way.
+    #[inline]
+    pub fn request(&mut self, resident: Resident, parts: Range<usize>, priority: Priority) {
+        if !self.is_whole(resident) {
+            parts.for_each(|part| self.request_part(resident, part, priority));
+        }
+    }
+
+    fn request_part(
+        &mut self,
+        Resident { layer, expert, slot }: Resident,
+        part: usize,
+        priority: Priority,
+    ) {
+        assert!(slot < self.layout.slots[self.layout.group_of[layer]]);
+        let (state, places) =
+            (&mut self.states[self.first[layer] + slot], &self.layout.places[layer]);
+        if state.layer != layer || state.cells.is_empty() {
+            state.clear();
+            state.layer = layer;
+            state.cells.resize_with(places.len(), || None);
+        }
+        match &mut state.cells[part] {
+            Some(Cell { expert: own, read }) if *own == expert => {
+                if let Some((progress, old)) = read
+                    && (priority, *old != priority) == (Priority::Demand, true)
+                {
+                    self.readers.promote(progress);
+                    *old = priority;
+                }
+                return;
+            }
+            Some(Cell { read: Some((progress, _)), .. }) => progress.cancel(),
+            _ => {}
+        }
+        let place = places[part];
+        let found = self.checkpoint.parts(ExpertId { layer, expert }).nth(place.part);
+        let transfer = found.map(|(_, tensor, skip)| Transfer {
+            source: (self.open)(&self.checkpoint, tensor.shard),
+            offset: tensor.offset + skip,
+            target: place.in_slot(slot),
+        });
+        #[allow(unsafe_code)]
+        // SAFETY: the layout keeps each part of each slot within `memory`, which outlives the
+        // readers. References to a cell borrow `self`, and exist only once its read has succeeded.
+        let progress = unsafe { self.readers.submit(transfer, priority) };
+        state.cells[part] = Some(Cell { expert, read: Some((progress, priority)) });
+        state.whole = None;
+    }
+
+    /// How far some `parts` of an expert have come.
+    #[inline]
+    pub fn status(&mut self, resident: Resident, parts: Range<usize>) -> Status {
+        if self.is_whole(resident) { Status::Ready } else { self.look(resident, parts) }
+    }
+
+    fn look(&mut self, Resident { layer, expert, slot }: Resident, parts: Range<usize>) -> Status {
+        let (state, mut status) = (&mut self.states[self.first[layer] + slot], Status::Ready);
+        for part in parts {
+            let cell = state.cells.get_mut(part).and_then(Option::as_mut);
+            let Some(cell) = cell.filter(|cell| (state.layer, cell.expert) == (layer, expert))
+            else {
+                return Status::Absent;
+            };
+            if let Some((progress, _)) = &cell.read {
+                match progress.outcome() {
+                    Some(Ok(())) => cell.read = None,
+                    Some(Err(error)) => return Status::Failed(error.clone()),
+                    // The last part is the one to wait for: the others were queued before it.
+                    None => status = Status::Reading(Arc::clone(progress)),
+                }
+            }
+        }
+        let holds = |cell: &Option<Cell>| {
+            cell.as_ref().is_some_and(|cell| cell.expert == expert && cell.read.is_none())
+        };
+        if state.layer == layer && !state.cells.is_empty() && state.cells.iter().all(holds) {
+            state.whole = Some(expert);
+        }
+        status
+    }
+
+    /// Whether some read into a slot has not begun.
+    pub fn is_queued(&self, resident: Resident) -> bool {
+        let cells = self.states[self.first[resident.layer] + resident.slot].cells.iter().flatten();
+        cells.filter_map(|cell| cell.read.as_ref()).any(|(progress, _)| progress.is_queued())
+    }
+
+    /// A part's bytes, if they are known to be in the slot.
+    pub fn bytes(&self, Resident { layer, expert, slot }: Resident, part: usize) -> Option<&[u8]> {
+        let state = &self.states[self.first[layer] + slot];
+        let cell = state.cells.get(part)?.as_ref()?;
+        let is_there = (state.layer, cell.expert) == (layer, expert) && cell.read.is_none();
+        is_there.then(|| {
+            let range = self.layout.places[layer][part].in_slot(slot);
+            #[allow(unsafe_code)]
+            // SAFETY: the cell is within `memory`, and nothing writes to it while `self` is borrowed.
+            unsafe {
+                std::slice::from_raw_parts(
+                    std::ptr::with_exposed_provenance(range.start),
+                    range.len(),
+                )
+            }
+        })
+    }
+
+    /// Forgets what is in a slot, and drops its reads that have not begun.
+    pub fn clear(&mut self, resident: Resident) {
+        self.states[self.first[resident.layer] + resident.slot].clear();
+    }
+
+    pub fn clear_all(&mut self) {
+        self.states.iter_mut().for_each(Slot::clear);
+    }
+
+    pub fn waiter(&self, progress: &Arc<Progress>) -> Waiter {
+        self.readers.waiter(progress)
+    }
+
+    pub fn bytes_read(&self) -> u64 {
+        self.inherited.0 + self.readers.bytes_read()
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.inherited.1 + self.readers.waited()
+    }
+
+    pub fn disk_busy(&self) -> Duration {
+        self.readers.busy()
+    }
+
+    /// Ends the threads, then frees the pages, even if something still keeps them mapped.
+    pub fn close(self) {
+        drop(self.readers);
+        #[allow(unsafe_code)]
+        // SAFETY: the readers have ended, and any other reference would borrow `self`.
+        unsafe {
+            self.memory.discard();
+        }
+    }
+}

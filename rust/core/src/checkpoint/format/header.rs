@@ -1,0 +1,15 @@
+//! What every format's header comes to.
+
+use crate::checkpoint::tensor::Tensor;
+use crate::model::Hints;
+
+/// What a file says of itself.
+#[derive(Debug, Default)]
+pub(in crate::checkpoint) struct Header {
+    /// In order of offset. They lie within the file, and do not overlap.
+    pub tensors: Vec<Tensor>,
+    /// A GGUF file's metadata; safetensors has none that matters here.
+    pub hints: Option<Hints>,
+    /// How many files the model is split into, if the header says.
+    pub split_count: Option<u64>,
+}

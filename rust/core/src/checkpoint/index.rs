@@ -1,0 +1,143 @@
+//! A checkpoint whose headers have been read: what it holds, and where.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::catalog::{self, Catalog};
+use super::direct::PAGE;
+use super::error::{CheckpointError, InFile};
+use super::measure::measure;
+use super::readers::Readers;
+use super::shard_cache::{CacheStats, ShardCache};
+use super::{ExpertId, Part, RequestError, RouterTensors, Tensor, experts, locate};
+use crate::fork::PerProcess;
+use crate::model::ModelProfile;
+
+/// A model's files, indexed.
+pub struct Checkpoint {
+    /// As it was given, but absolute.
+    path: PathBuf,
+    profile: ModelProfile,
+    /// Sorted by name.
+    tensors: Vec<Tensor>,
+    /// By MoE layer.
+    pub(super) layouts: Vec<Vec<Part>>,
+    pub(super) part_order: Vec<String>,
+    pub(super) cache: Arc<ShardCache>,
+    /// They start at the first read.
+    pub(super) readers: PerProcess<Option<Arc<Readers>>>,
+}
+
+impl Checkpoint {
+    /// Indexes a folder, an index, or a safetensors or GGUF file with its fellow shards. `top_k`
+    /// stands in for what the files do not say.
+    pub fn open(
+        path: &Path,
+        max_cached_shards: NonZeroUsize,
+        top_k: Option<usize>,
+    ) -> Result<Self, CheckpointError> {
+        let (catalog, shards) = Catalog::read(&locate::Files::find(path)?)?;
+        let (profile, layouts) = measure(&catalog, top_k).in_file(path)?;
+        let tensors = catalog.tensors;
+        let cache = Arc::new(ShardCache::new(shards, max_cached_shards.get()));
+        let path = std::path::absolute(path).in_file(path)?;
+        let (part_order, readers) = (Vec::new(), PerProcess::default());
+        Ok(Self { path, profile, tensors, layouts, part_order, cache, readers })
+    }
+
+    /// Puts the parts with these `names` first in every slot, in this order. The size of a slot stays.
+    pub fn with_part_order(mut self, names: &[String]) -> Result<Self, RequestError> {
+        let is_known =
+            |name: &&String| self.layouts.iter().flatten().any(|part| part.name == **name);
+        if let Some(unknown) = names.iter().find(|name| !is_known(name)) {
+            return Err(RequestError::Part(unknown.clone()));
+        }
+        for parts in &mut self.layouts {
+            parts.sort_by_key(|part| {
+                names.iter().position(|name| *name == part.name).unwrap_or(names.len())
+            });
+            *parts = experts::laid_out(std::mem::take(parts));
+            for part in parts.iter_mut().skip(1) {
+                part.is_joined = names.contains(&part.name);
+            }
+        }
+        self.part_order = names.to_vec();
+        Ok(self)
+    }
+
+    /// What was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The model's sizes.
+    pub fn profile(&self) -> &ModelProfile {
+        &self.profile
+    }
+
+    /// Every tensor, in order of name.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The files that hold them.
+    pub fn shards(&self) -> impl Iterator<Item = &Path> {
+        self.cache.shards.iter().map(|shard| shard.path.as_path())
+    }
+
+    /// What the shard cache has counted.
+    pub fn cache_stats(&self) -> CacheStats {
+        self.cache.stats()
+    }
+
+    /// The parts of an expert, and where they are in a slot. A layer's experts all have the same.
+    pub fn layout(&self, id: ExpertId) -> &[Part] {
+        &self.layouts[id.layer]
+    }
+
+    /// For each expert, layer by layer: how far into a page its slot must start, for a direct read of
+    /// its largest part to land in place. It is 0 where that would misalign the values.
+    pub fn direct_leads(&self) -> impl Iterator<Item = i32> {
+        let (layers, experts) = (self.layouts.len(), self.profile.num_experts);
+        (0..layers * experts).map(move |key| {
+            let parts = self.parts(ExpertId { layer: key / experts, expert: key % experts });
+            let largest = parts.max_by_key(|(part, ..)| part.bytes);
+            let lead = largest.map(|(part, tensor, skip)| {
+                (tensor.offset + skip).wrapping_sub(part.offset) % PAGE as u64
+            });
+            lead.filter(|lead| lead.is_multiple_of(8)).unwrap_or(0) as i32
+        })
+    }
+
+    /// The tensor called `name`, if there is one.
+    pub fn find(&self, name: &str) -> Option<&Tensor> {
+        catalog::find(&self.tensors, name)
+    }
+
+    /// An expert's parts, each with its tensor and the bytes of that which come before it.
+    pub(crate) fn parts(&self, id: ExpertId) -> impl Iterator<Item = (&Part, &Tensor, u64)> {
+        self.layout(id).iter().map(move |part| {
+            let (tensor, skip) = part.locate(id.expert);
+            (part, &self.tensors[tensor], skip)
+        })
+    }
+
+    /// An MoE `layer`'s router, if it can be told from the other tensors.
+    pub(crate) fn router(&self, layer: usize) -> Option<RouterTensors<'_>> {
+        let (_, expert, _) = self.parts(ExpertId { layer, expert: 0 }).next()?;
+        RouterTensors::find(&self.tensors, expert, self.profile.num_experts)
+    }
+
+    /// Which part of which MoE layer the tensor called `name` holds for all experts.
+    pub fn stacked_part(&self, name: &str) -> Option<(usize, usize)> {
+        let holds = |part: &Part| part.is_stacked() && self.tensors[part.locate(0).0].name == name;
+        let mut layers = self.layouts.iter().enumerate();
+        layers.find_map(|(layer, parts)| Some((layer, parts.iter().position(holds)?)))
+    }
+
+    /// The file that holds one of this checkpoint's tensors, and where in it the tensor starts.
+    pub fn position(&self, tensor: &Tensor) -> (&Path, u64) {
+        (&self.cache.shards[tensor.shard].path, tensor.offset)
+    }
+}

@@ -1,0 +1,55 @@
+//! A model's exact profile, from its tensors.
+
+use super::catalog::Catalog;
+use super::experts::{self, Experts, Part};
+use crate::model::{Fault, MOST_LAYERS, ModelProfile, Storage, fail};
+
+/// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k`
+/// stands in for what the files do not say.
+pub(super) fn measure(
+    catalog: &Catalog,
+    top_k: Option<usize>,
+) -> Result<(ModelProfile, Vec<Vec<Part>>), Fault> {
+    let Catalog { tensors, hints, is_gguf } = catalog;
+    let Experts { count, layers, layer_totals, mtp } = Experts::find(tensors, hints)?;
+    let Some(top_k) = hints.top_k.or(top_k) else {
+        fail!(
+            "nothing says how many experts a token uses: give top_k, or put a config.json with \
+            num_experts_per_tok beside the weights"
+        );
+    };
+    let numbered = layer_totals.keys().next_back().map_or(0, |last| last.saturating_add(1));
+    let num_layers = hints.main_layers.unwrap_or(numbered);
+    if num_layers > MOST_LAYERS {
+        fail!("it claims an absurd {num_layers} layers");
+    }
+    let routed = |layer| layers.get(&layer).map_or(0, |parts| experts::size(parts) * count as u64);
+    let layer_bytes = (0..num_layers)
+        .map(|layer| layer_totals.get(&layer).map_or(0, |all| all.saturating_sub(routed(layer))))
+        .collect();
+    let (moe_layers, layouts): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
+    let storage = match layouts.iter().flatten().any(Part::is_stacked) {
+        _ if *is_gguf => Storage::Gguf,
+        true => Storage::Stacked,
+        false => Storage::Numbered,
+    };
+    let profile = ModelProfile {
+        moe_layers,
+        num_experts: count,
+        top_k,
+        num_layers,
+        mtp_layers: mtp.layers,
+        total_bytes: experts::total(tensors.iter()),
+        expert_bytes: layouts.iter().map(|parts| experts::size(parts)).collect(),
+        slot_bytes: layouts.iter().flatten().map(experts::slot_end).max().unwrap_or(0),
+        layer_bytes,
+        mtp_bytes: mtp.bytes,
+        mtp_expert_bytes: mtp.expert_bytes,
+        kv_layers: hints.kv_layers.clone(),
+        max_context_tokens: hints.max_context_tokens,
+        storage,
+        estimated: false,
+    };
+    profile.check()?;
+    Ok((profile, layouts))
+}

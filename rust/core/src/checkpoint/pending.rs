@@ -1,0 +1,34 @@
+//! A read into the caller's memory that is under way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::error::CheckpointError;
+use super::readers::{Progress, Readers};
+
+/// A read in the background. Dropping it waits for the read.
+pub struct PendingRead {
+    pub(super) readers: Arc<Readers>,
+    pub(super) progress: Arc<Progress>,
+}
+
+impl PendingRead {
+    /// `None` until all writes have stopped. After an error, any of the targets may be half written.
+    pub fn outcome(&self) -> Option<Result<(), CheckpointError>> {
+        self.progress.outcome().map(|outcome| outcome.map_err(Clone::clone))
+    }
+
+    /// Waits for the outcome. A forked child has none to wait for, unless the read had ended.
+    pub fn wait(&self) -> Option<Result<(), CheckpointError>> {
+        while self.readers.are_here() && self.progress.outcome().is_none() {
+            self.readers.waiter(&self.progress).wait(Duration::from_secs(3600));
+        }
+        self.outcome()
+    }
+}
+
+impl Drop for PendingRead {
+    fn drop(&mut self) {
+        self.wait();
+    }
+}

@@ -1,0 +1,159 @@
+//! Copying experts and tensors into the caller's memory.
+//!
+//! Reads do not go through the maps, so the process's resident memory does not grow.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::error::InFile;
+use super::readers::{Priority, Readers, Source, Transfer};
+use super::{Checkpoint, Loads, PendingRead, RequestError, Tensor};
+
+/// A range of a shard that need not be open yet, and the addresses that it goes to.
+struct Piece {
+    shard: usize,
+    offset: u64,
+    target: Range<usize>,
+}
+
+impl Piece {
+    /// Some `bytes` of a `tensor`, after its first `skip`, bound for a position in `room`.
+    fn new(
+        tensor: &Tensor,
+        (skip, bytes): (u64, u64),
+        room: &mut [u8],
+        position: u64,
+    ) -> Result<Self, RequestError> {
+        let too_small = RequestError::Room { needed: position + bytes, room: room.len() };
+        let out = room.get_mut(position as usize..(position + bytes) as usize).ok_or(too_small)?;
+        let start = out.as_mut_ptr().expose_provenance();
+        Ok(Self {
+            shard: tensor.shard,
+            offset: tensor.offset + skip,
+            target: start..start + out.len(),
+        })
+    }
+}
+
+#[allow(unsafe_code)]
+impl Checkpoint {
+    /// Copies each of this checkpoint's `loads` to the slot at the same position in `slots`, and
+    /// with `direct`, past the page cache if the system can. After an error from a file, any of the
+    /// slots may be partly written.
+    pub fn read(
+        &self,
+        loads: &Loads,
+        slots: Vec<&mut [u8]>,
+        direct: bool,
+    ) -> Result<(), RequestError> {
+        // SAFETY: the slots stay borrowed until the wait is over.
+        finished(&unsafe { self.start_read(loads, slots, direct) }?)
+    }
+
+    /// Copies one of this checkpoint's tensors to the start of `out`, as [`Self::read`] does.
+    pub fn read_tensor(
+        &self,
+        tensor: &Tensor,
+        out: &mut [u8],
+        direct: bool,
+    ) -> Result<(), RequestError> {
+        // SAFETY: `out` stays borrowed until the wait is over.
+        finished(&unsafe { self.start_read_tensor(tensor, out, direct) }?)
+    }
+
+    /// Like [`Self::read`], but returns at once.
+    ///
+    /// # Safety
+    /// The slots must stay allocated, and be left alone, until the read has an outcome or is dropped.
+    pub unsafe fn start_read(
+        &self,
+        loads: &Loads,
+        slots: Vec<&mut [u8]>,
+        direct: bool,
+    ) -> Result<PendingRead, RequestError> {
+        let count = loads.experts().count();
+        if count != slots.len() {
+            return Err(RequestError::SlotCount { loads: count, slots: slots.len() });
+        }
+        let mut pieces = Vec::new();
+        for (id, slot) in loads.experts().zip(slots) {
+            for (part, tensor, skip) in self.parts(id) {
+                pieces.push(Piece::new(tensor, (skip, part.bytes), slot, part.offset)?);
+            }
+        }
+        // SAFETY: the caller vouches for the slots.
+        unsafe { self.start(&pieces, direct) }
+    }
+
+    /// Like [`Self::read_tensor`], but returns at once.
+    ///
+    /// # Safety
+    /// `out` must stay allocated, and be left alone, until the read has an outcome or is dropped.
+    pub unsafe fn start_read_tensor(
+        &self,
+        tensor: &Tensor,
+        out: &mut [u8],
+        direct: bool,
+    ) -> Result<PendingRead, RequestError> {
+        // SAFETY: the caller vouches for `out`.
+        unsafe { self.start(&[Piece::new(tensor, (0, tensor.bytes), out, 0)?], direct) }
+    }
+
+    /// # Safety
+    /// As for [`Self::start_read`], with the pieces' targets.
+    unsafe fn start(&self, pieces: &[Piece], direct: bool) -> Result<PendingRead, RequestError> {
+        let readers = match &mut *self.readers.lock() {
+            Some(readers) => Arc::clone(readers),
+            none => Arc::clone(none.insert(Arc::new(Readers::start().in_file(self.path())?))),
+        };
+        let leases = self.cache.lease_all(pieces.iter().map(|piece| piece.shard), direct);
+        // Shard by shard, so that each is closed soon after it is opened.
+        let transfers = leases.into_iter().flat_map(|lease| {
+            let shard = lease.shard;
+            pieces.iter().filter(move |piece| piece.shard == shard).map(move |piece| Transfer {
+                source: lease.clone(),
+                offset: piece.offset,
+                target: piece.target.clone(),
+            })
+        });
+        // SAFETY: a pending read waits for its outcome when it is dropped.
+        let progress = unsafe { readers.submit(transfers, Priority::Demand) };
+        Ok(PendingRead { readers, progress })
+    }
+
+    /// A shard to read from, which is opened by whoever reads it first.
+    pub(crate) fn source(&self, shard: usize, direct: bool) -> Arc<dyn Source> {
+        self.cache.lease(shard, direct)
+    }
+}
+
+fn finished(read: &PendingRead) -> Result<(), RequestError> {
+    Ok(read.wait().expect("a read ends in the process that began it")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::testing::model;
+    use crate::placement::Routing;
+
+    #[test]
+    fn too_few_slots_or_too_small_ones_are_refused() {
+        let (_folder, checkpoint) = model(&[64]);
+        let rows = Routing::new(&[0, 1, 0, 0, 2, 1][..], &[2, 3]);
+        let loads = Loads::new(checkpoint.profile(), &rows, 2).unwrap();
+        let (mut first, mut second) = ([7; 512], [7; 512]);
+        let read = |slots: Vec<&mut [u8]>| checkpoint.read(&loads, slots, false);
+        assert!(matches!(
+            read(vec![&mut first]),
+            Err(RequestError::SlotCount { loads: 2, slots: 1 })
+        ));
+        assert!(matches!(
+            read(vec![&mut first, &mut second[..100]]),
+            Err(RequestError::Room { .. })
+        ));
+        assert_eq!([first, second], [[7; 512]; 2]);
+        read(vec![&mut first, &mut second]).unwrap();
+        assert_eq!([first[0], second[0]], [0, 0]);
+    }
+}

@@ -1,0 +1,141 @@
+//! The LRU cache of open shards.
+
+use std::sync::{Arc, OnceLock};
+
+use super::error::CheckpointError;
+use super::readers::Source;
+use super::shard::{OpenShard, Shard};
+use crate::fork::PerProcess;
+
+/// What the cache has counted. A call counts one hit or miss for each distinct shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CacheStats {
+    /// Shards that were open already.
+    pub hits: u64,
+    /// Shards that were opened.
+    pub misses: u64,
+    /// Shards that were closed to make room.
+    pub evictions: u64,
+    /// Shards that are open now.
+    pub open_shards: usize,
+}
+
+#[derive(Default)]
+struct State {
+    /// Least recently used first. Even the largest models have only hundreds of shards.
+    open: Vec<(usize, Arc<OpenShard>)>,
+    stats: CacheStats,
+}
+
+pub(super) struct ShardCache {
+    pub shards: Vec<Arc<Shard>>,
+    pub capacity: usize,
+    state: PerProcess<State>,
+}
+
+/// The most shards that a call keeps open at once. Each may take two of the process's files.
+const MOST_HELD: usize = 32;
+
+/// Shards by number. They stay open while this lives, even if the cache evicts them.
+pub(super) type Held = [(usize, Arc<OpenShard>)];
+
+impl ShardCache {
+    pub fn new(shards: Vec<Arc<Shard>>, capacity: usize) -> Self {
+        Self { shards, capacity, state: PerProcess::default() }
+    }
+
+    pub fn stats(&self) -> CacheStats {
+        let state = self.state.lock();
+        CacheStats { open_shards: state.open.len(), ..state.stats }
+    }
+
+    /// Lends `work` each of `wanted` once, some at a time.
+    pub fn lend(
+        &self,
+        wanted: impl IntoIterator<Item = usize>,
+        mut work: impl FnMut(&Held) -> Result<(), CheckpointError>,
+    ) -> Result<(), CheckpointError> {
+        self.in_order(wanted).chunks(MOST_HELD).try_for_each(|some| work(&self.hold(some)?))
+    }
+
+    /// A source for each of `wanted`, in the order to read them. Some are opened at once; the
+    /// others at their first read, so that a call over hundreds of shards has few open.
+    pub fn lease_all(
+        self: &Arc<Self>,
+        wanted: impl IntoIterator<Item = usize>,
+        direct: bool,
+    ) -> Vec<Arc<Lease>> {
+        let wanted = self.in_order(wanted);
+        // A failure is met again, and reported, when the shard is read.
+        let held = self.hold(&wanted[..wanted.len().min(MOST_HELD)]).unwrap_or_default();
+        let lease = |&shard| {
+            let lease = self.lease(shard, direct);
+            if let Some((_, open)) = held.iter().find(|&&(other, _)| other == shard) {
+                lease.open.get_or_init(|| Ok(Arc::clone(open)));
+            }
+            lease
+        };
+        wanted.iter().map(lease).collect()
+    }
+
+    pub fn lease(self: &Arc<Self>, shard: usize, direct: bool) -> Arc<Lease> {
+        Arc::new(Lease { cache: Arc::clone(self), shard, direct, open: OnceLock::new() })
+    }
+
+    /// The distinct shards of `wanted`, in order of first appearance. If they cannot all be held,
+    /// the open ones go first, so that none is evicted only to be opened again.
+    fn in_order(&self, wanted: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut distinct = Vec::new();
+        for shard in wanted {
+            if !distinct.contains(&shard) {
+                distinct.push(shard);
+            }
+        }
+        if distinct.len() > MOST_HELD {
+            let state = self.state.lock();
+            distinct.sort_by_key(|&shard| state.open.iter().all(|&(other, _)| other != shard));
+        }
+        distinct
+    }
+
+    fn hold(&self, wanted: &[usize]) -> Result<Box<Held>, CheckpointError> {
+        let (mut held, mut absent) = (Vec::with_capacity(wanted.len()), Vec::new());
+        let state = &mut *self.state.lock();
+        for &shard in wanted {
+            if let Some(at) = state.open.iter().position(|&(other, _)| other == shard) {
+                held.push(state.open[at].clone());
+                state.open[at..].rotate_left(1);
+                state.stats.hits += 1;
+            } else {
+                absent.push(shard);
+            }
+        }
+        for shard in absent {
+            // The open comes first, so that its failure evicts nothing.
+            let entry = (shard, Arc::new(self.shards[shard].open()?));
+            state.stats.misses += 1;
+            if state.open.len() == self.capacity {
+                state.open.remove(0);
+                state.stats.evictions += 1;
+            }
+            state.open.push(entry.clone());
+            held.push(entry);
+        }
+        Ok(held.into())
+    }
+}
+
+/// A shard that is open from its first read until this is dropped.
+pub(super) struct Lease {
+    cache: Arc<ShardCache>,
+    pub shard: usize,
+    direct: bool,
+    open: OnceLock<Result<Arc<OpenShard>, CheckpointError>>,
+}
+
+impl Source for Lease {
+    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), CheckpointError> {
+        let open = self.open.get_or_init(|| Ok(Arc::clone(&self.cache.hold(&[self.shard])?[0].1)));
+        open.as_ref().map_err(Clone::clone)?.read(offset, out, self.direct)
+    }
+}

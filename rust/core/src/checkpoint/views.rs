@@ -1,0 +1,67 @@
+//! Tensors and experts as views of mapped files.
+
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use super::{Checkpoint, CheckpointError, ExpertId, Tensor};
+use crate::model::Encoding;
+
+/// Bytes of a mapped file. The map outlives the cache and the checkpoint.
+pub struct View<'a> {
+    /// The name, on disk, of the tensor that this is or is a part of.
+    pub name: &'a str,
+    /// How the values are stored.
+    pub encoding: Encoding,
+    /// Of the encoding's dtype, in C order.
+    pub shape: &'a [usize],
+    /// The whole file.
+    pub map: Arc<Mmap>,
+    /// Where in `map` the items start. They need not be aligned.
+    pub start: usize,
+}
+
+impl Checkpoint {
+    /// A view of one of this checkpoint's tensors.
+    pub fn view<'a>(&self, tensor: &'a Tensor) -> Result<View<'a>, CheckpointError> {
+        Ok(self.maps([tensor.shard])?.view(tensor, &tensor.shape, 0))
+    }
+
+    /// For each of this checkpoint's `experts`, views of its parts.
+    pub fn fetch(&self, experts: &[ExpertId]) -> Result<Vec<Vec<View<'_>>>, CheckpointError> {
+        let parts = experts.iter().flat_map(|&id| self.parts(id));
+        let maps = self.maps(parts.map(|(_, tensor, _)| tensor.shard))?;
+        let views = |&id| {
+            self.parts(id)
+                .map(|(part, tensor, skip)| maps.view(tensor, &part.shape, skip))
+                .collect()
+        };
+        Ok(experts.iter().map(views).collect())
+    }
+
+    /// A view of a file that was cut would kill the process that reads it, so each call looks.
+    fn maps(&self, shards: impl IntoIterator<Item = usize>) -> Result<Maps, CheckpointError> {
+        let mut maps = Vec::new();
+        self.cache.lend(shards, |held| {
+            for (number, shard) in held {
+                shard.check()?;
+                maps.push((*number, Arc::clone(shard.map()?)));
+            }
+            Ok(())
+        })?;
+        maps.sort_unstable_by_key(|&(number, _)| number);
+        Ok(Maps(maps))
+    }
+}
+
+/// Mapped shards, in order of number.
+struct Maps(Vec<(usize, Arc<Mmap>)>);
+
+impl Maps {
+    /// Of a `tensor` in one of these shards, after its first `skip` bytes.
+    fn view<'a>(&self, tensor: &'a Tensor, shape: &'a [usize], skip: u64) -> View<'a> {
+        let (_, map) = &self.0[self.0.partition_point(|&(number, _)| number < tensor.shard)];
+        let (map, start) = (Arc::clone(map), (tensor.offset + skip) as usize);
+        View { name: &tensor.name, encoding: tensor.encoding, shape, map, start }
+    }
+}

@@ -1,0 +1,137 @@
+//! Looking up keys in a configuration, under each name that a family has for them.
+
+use serde_json::Value;
+
+use crate::model::{Fault, MOST_LAYERS};
+
+pub(super) const TOP_K: &[&str] = &[
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "num_selected_experts",
+    "moe_top_k",
+    "moe_topk",
+    "moe_k",
+];
+pub(super) const NUM_EXPERTS: &[&str] =
+    &["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"];
+pub(super) const LAYERS: &[&str] = &["num_hidden_layers"];
+pub(super) const HIDDEN: &[&str] = &["hidden_size", "d_model"];
+
+/// One section of a configuration, with the whole beside it.
+#[derive(Clone, Copy)]
+pub(super) struct Config<'a> {
+    pub section: &'a Value,
+    pub root: &'a Value,
+}
+
+impl<'a> Config<'a> {
+    /// The language model's section. A multimodal model nests it.
+    pub fn new(root: &'a Value) -> Self {
+        let whole = Self { section: root, root };
+        whole.section_with_top_k().or_else(|| whole.nested("text_config")).unwrap_or(whole)
+    }
+
+    fn section_with_top_k(self) -> Option<Self> {
+        if self.number(TOP_K).is_some() {
+            return Some(self);
+        }
+        let preferred = ["text_config", "thinker_config"].iter().filter_map(|key| self.get(key));
+        let mut sections = preferred.chain(self.section.as_object()?.values());
+        sections.find_map(|section| Self { section, ..self }.section_with_top_k())
+    }
+
+    pub fn get(self, key: &str) -> Option<&'a Value> {
+        self.section.get(key).filter(|value| !value.is_null())
+    }
+
+    /// The same, or else what the top level says.
+    pub fn inherited(self, key: &str) -> Option<&'a Value> {
+        self.get(key).or_else(|| Self { section: self.root, ..self }.get(key))
+    }
+
+    pub fn nested(self, key: &str) -> Option<Self> {
+        Some(Self { section: self.get(key).filter(|value| value.is_object())?, ..self })
+    }
+
+    /// The first of `keys` with a positive whole number. Of one for each layer, the largest.
+    pub fn number(self, keys: &[&str]) -> Option<f64> {
+        keys.iter().find_map(|key| match self.get(key)? {
+            Value::Array(each) => each.iter().filter_map(positive).reduce(f64::max),
+            one => positive(one),
+        })
+    }
+
+    /// The same, for one `layer`.
+    pub fn number_at(self, keys: &[&str], layer: usize) -> Option<f64> {
+        let own = |key: &&str| match self.get(key)? {
+            Value::Array(each) => positive(each.get(layer)?),
+            one => positive(one),
+        };
+        self.overrides(layer).and_then(|own| own.number(keys)).or_else(|| keys.iter().find_map(own))
+    }
+
+    pub fn overrides(self, layer: usize) -> Option<Self> {
+        let layers = self.get("per_layer_config")?.as_object()?;
+        let (_, section) = layers.iter().find(|(number, _)| number.parse() == Ok(layer))?;
+        Some(Self { section, ..self })
+    }
+
+    pub fn need(self, keys: &[&str]) -> Result<f64, Fault> {
+        let advice = "give the folder of its weights or its id on the Hub instead";
+        let fault = || match keys.iter().find_map(|key| Some((key, self.get(key)?))) {
+            Some((key, value)) => {
+                format!("its {key} is {:.40}, not a positive whole number", value.to_string())
+            }
+            None => format!("it has no {}; {advice}", keys[0]),
+        };
+        self.number(keys).ok_or_else(|| fault().into())
+    }
+
+    pub fn is_set(self, key: &str) -> bool {
+        self.get(key) == Some(&Value::Bool(true))
+    }
+
+    /// A `layer`'s entry in the first of `keys` that is a list with one for each layer.
+    pub fn entry(self, keys: &[&str], layer: usize) -> Option<&'a Value> {
+        keys.iter().find_map(|key| self.get(key)?.as_array()?.get(layer))
+    }
+
+    /// If `key` is a list of layer numbers, whether `layer` is among them.
+    pub fn lists(self, key: &str, layer: usize) -> Option<bool> {
+        Some(self.get(key)?.as_array()?.iter().any(|listed| *listed == layer))
+    }
+
+    /// What a hybrid model calls a `layer`, such as `sliding_attention` or `mamba`.
+    pub fn layer_type(self, layer: usize) -> Option<&'a str> {
+        let letter = || self.get("hybrid_override_pattern")?.as_str()?.as_bytes().get(layer);
+        let spelled = |letter: &u8| match letter {
+            b'M' => "mamba",
+            b'E' => "moe",
+            b'-' => "mlp",
+            _ => "attention",
+        };
+        let listed = self.entry(&["layer_types", "layers_block_type"], layer);
+        listed.and_then(Value::as_str).or_else(|| letter().map(spelled))
+    }
+
+    pub fn listed_layers(self) -> Option<usize> {
+        Some((0..MOST_LAYERS).take_while(|&layer| self.layer_type(layer).is_some()).count())
+            .filter(|&layers| layers > 0)
+    }
+
+    pub fn family(self) -> &'a str {
+        self.inherited("model_type").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// The size of a value that is not quantised.
+    pub fn value_bytes(self) -> f64 {
+        let dtype = ["dtype", "torch_dtype"].iter().find_map(|key| self.inherited(key)?.as_str());
+        if dtype.is_some_and(|dtype| dtype.ends_with("float32")) { 4.0 } else { 2.0 }
+    }
+}
+
+pub(super) fn positive(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|&number| number >= 1.0 && number.fract() == 0.0)
+}

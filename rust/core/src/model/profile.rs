@@ -1,0 +1,156 @@
+//! The sizes that matter for placing a model's experts and planning its memory.
+
+use serde::{Deserialize, Serialize};
+
+use crate::placement::MAX_EXPERTS;
+
+/// Far more than any model has. It keeps a damaged count from filling memory.
+pub(crate) const MOST_LAYERS: usize = 1 << 16;
+/// The same for bytes. Sums of a few such sizes do not overflow.
+const MOST_BYTES: u64 = 1 << 60;
+
+/// A model's layers, and how many bytes they take.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelProfile {
+    /// The model's own number for each layer that has routed experts, without MTP layers.
+    pub moe_layers: Vec<usize>,
+    /// Routed experts in each of those layers.
+    pub num_experts: usize,
+    /// Experts routed for each token.
+    pub top_k: usize,
+    /// All layers, dense ones too, but without MTP layers.
+    pub num_layers: usize,
+    /// Multi-token prediction layers.
+    pub mtp_layers: usize,
+    /// The size of all tensors.
+    pub total_bytes: u64,
+    /// By MoE layer: the size of one expert, with its scales and biases.
+    pub expert_bytes: Vec<u64>,
+    /// Room for any one expert, with its parts aligned.
+    pub slot_bytes: u64,
+    /// For each of the `num_layers`: its size without its routed experts.
+    pub layer_bytes: Vec<u64>,
+    /// The size of all MTP tensors, their experts included.
+    pub mtp_bytes: u64,
+    /// For each MTP layer that has routed experts: the size of one.
+    pub mtp_expert_bytes: Vec<u64>,
+    /// What each layer caches of a request. Empty if that is unknown.
+    pub kv_layers: Vec<KvLayer>,
+    /// The longest request that the model takes.
+    pub max_context_tokens: Option<u64>,
+    /// How the experts are stored.
+    pub storage: Storage,
+    /// Whether the sizes come from a configuration, rather than from the tensors' headers.
+    pub estimated: bool,
+}
+
+/// What one layer caches of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct KvLayer {
+    /// For each token.
+    pub token_bytes: u64,
+    /// The most tokens that it keeps, if it is a sliding-window layer.
+    pub window: Option<u64>,
+    /// Whatever the number of tokens: a recurrent layer's state.
+    pub state_bytes: u64,
+}
+
+/// How a checkpoint holds its experts. Some engines can offload only some of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Storage {
+    /// Safetensors, with tensors for each expert.
+    Numbered,
+    /// Safetensors, with all of a layer's experts in one tensor.
+    Stacked,
+    /// GGUF.
+    Gguf,
+}
+
+/// A profile whose fields contradict each other.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ProfileError(String);
+
+impl ModelProfile {
+    /// Reads all fields from JSON, and checks them.
+    pub fn from_json(text: &str) -> Result<Self, ProfileError> {
+        let json = serde_json::from_str::<serde_json::Value>(text);
+        let json = json.map_err(|error| ProfileError(error.to_string()))?;
+        let profile: Self = serde_path_to_error::deserialize(json)
+            .map_err(|error| ProfileError(error.to_string()))?;
+        profile.check().map(|()| profile)
+    }
+
+    /// Checks that the fields agree with each other. The other methods, and the planner, rely on it.
+    pub fn check(&self) -> Result<(), ProfileError> {
+        let Self { moe_layers, num_experts, top_k, num_layers, total_bytes, slot_bytes, .. } = self;
+        let sum = |sizes: &[u64]| sizes.iter().map(|&bytes| u128::from(bytes)).sum::<u128>();
+        let fault = if *num_experts > MAX_EXPERTS || *total_bytes.max(slot_bytes) > MOST_BYTES {
+            format!(
+                "it claims an absurd size: {num_experts} experts in a layer, {total_bytes} bytes"
+            )
+        } else if !(1..=*num_experts).contains(top_k) {
+            format!("top-k is {top_k}, but a layer has {num_experts} experts")
+        } else if !moe_layers.is_sorted_by(|a, b| a < b)
+            || moe_layers.last().is_none_or(|last| last >= num_layers)
+        {
+            format!("moe_layers must be some of the {num_layers} layers, in order")
+        } else if (self.expert_bytes.len(), self.layer_bytes.len())
+            != (moe_layers.len(), *num_layers)
+        {
+            "expert_bytes must have a size for each MoE layer, and layer_bytes for each layer"
+                .into()
+        } else if self.expert_bytes.iter().any(|bytes| bytes > slot_bytes) {
+            format!("slot_bytes is {slot_bytes}, less than an expert")
+        } else if sum(&self.mtp_expert_bytes) * *num_experts as u128 > self.mtp_bytes.into() {
+            "mtp_bytes is less than the MTP layers' experts".into()
+        } else if sum(&self.expert_bytes) * *num_experts as u128
+            + sum(&self.layer_bytes)
+            + u128::from(self.mtp_bytes)
+            > (*total_bytes).into()
+        {
+            format!("total_bytes is {total_bytes}, less than the layers and their experts")
+        } else {
+            return Ok(());
+        };
+        Err(ProfileError(fault))
+    }
+
+    /// The size of all routed experts, without those of MTP layers.
+    pub fn routed_bytes(&self) -> u64 {
+        self.expert_bytes.iter().sum::<u64>() * self.num_experts as u64
+    }
+
+    /// The largest run of this many `layers`, without their routed experts.
+    pub fn window_bytes(&self, layers: usize) -> u64 {
+        let sizes = &self.layer_bytes;
+        let runs = sizes.windows(layers.clamp(1, sizes.len()));
+        runs.map(|run| run.iter().sum()).max().unwrap_or(0)
+    }
+
+    /// The profile of an engine that loads no MTP layers, and whose other weights have these sizes.
+    pub fn as_held(&self, outside_bytes: u64, layer_bytes: Vec<u64>) -> Result<Self, ProfileError> {
+        let others = layer_bytes.iter().copied().fold(outside_bytes, u64::saturating_add);
+        let held = Self {
+            total_bytes: others.saturating_add(self.routed_bytes()),
+            num_layers: layer_bytes.len(),
+            layer_bytes,
+            mtp_layers: 0,
+            mtp_bytes: 0,
+            mtp_expert_bytes: Vec::new(),
+            ..self.clone()
+        };
+        held.check().map(|()| held)
+    }
+
+    /// The size of what is in no layer: embeddings, the output head, an image encoder.
+    pub fn outside_bytes(&self) -> u64 {
+        self.total_bytes
+            - self.routed_bytes()
+            - self.layer_bytes.iter().sum::<u64>()
+            - self.mtp_bytes
+    }
+}

@@ -1,0 +1,133 @@
+//! What an [`ExpertCache`](crate::cache::ExpertCache) asks of its pool.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use super::Pool;
+use super::loading::Terms;
+use crate::config::MoEExecMode;
+use crate::placement::table::{Key, Table};
+use crate::placement::{Call, Learned, PlacementError, PoolSettings, policy};
+
+/// How a call's distinct experts are served. Each is in one of the lists.
+#[derive(Debug, Default)]
+pub(crate) struct Streamed {
+    /// `(expert, slot)` for those that were resident, in order of first appearance.
+    pub hits: Vec<(usize, usize)>,
+    /// The same for the misses that stay resident, worthiest first.
+    pub loads: Vec<(usize, usize)>,
+    /// The other misses. They borrow the slots of the last `loads`, before those are read.
+    pub passing: Vec<usize>,
+    /// Whether there were no slots but the hits', so that `loads` take some of those.
+    pub reuses_hits: bool,
+}
+
+impl Pool {
+    /// An empty pool whose layers are in groups that each share some `slots`, and whose policy has
+    /// `learned` something. It cannot be resized or saved.
+    pub(crate) fn grouped(
+        settings: PoolSettings,
+        group_of: &[usize],
+        slots: &[usize],
+        learned: &Learned,
+    ) -> Result<Self, PlacementError> {
+        let table = Table::grouped(&settings, group_of, slots)?;
+        learned.check(&table)?;
+        let mut policy = policy::build(settings.policy, &table)?;
+        policy.import(&table, learned)?;
+        Self::assemble(settings, table, policy, &[])
+    }
+
+    pub(crate) fn learned(&self) -> Learned {
+        self.policy.export()
+    }
+
+    /// Sorts `keys` so that the one which the policy would keep longest is first.
+    pub(crate) fn rank(&self, keys: &mut [Key], learned: &Learned) {
+        let ages: HashMap<_, _> = learned.recency.iter().zip(0_usize..).collect();
+        keys.sort_by_cached_key(|key| {
+            Reverse((self.policy.worth(&self.table, *key), ages.get(key).copied()))
+        });
+    }
+
+    /// Empties an expert's slot, if it has one.
+    pub(crate) fn release(&mut self, layer: usize, expert: usize) {
+        if let Some(slot) = self.table.slot(self.table.layer_keys(layer).start + expert as Key) {
+            self.vacate(self.table.region_of(layer), slot);
+        }
+    }
+
+    /// Decides how to serve every routed expert, and copies the routing to `ids`.
+    ///
+    /// In decoding, as many misses stay as there is room for. A prompt routes to far more experts
+    /// than are worth keeping, so only `lanes` of its misses are sure to displace something. The
+    /// rest stay if the policy values them above their victims.
+    #[inline]
+    pub(crate) fn place_streaming(
+        &mut self,
+        layer: usize,
+        call: &Call<'_>,
+        lanes: usize,
+        ids: &mut [i32],
+        out: &mut Streamed,
+    ) -> Result<(), PlacementError> {
+        let read = self.read(layer, call, ids)?;
+        let (prefill, base) = (call.prefill.is_all(), self.table.layer_keys(layer).start);
+        self.begin_call();
+        self.wanted.clear();
+        self.schedule(layer, prefill, Some(MoEExecMode::Refresh));
+        self.show(&read, call, true);
+        let member = |table: &Table, key: Key| Some(((key - base) as usize, table.slot(key)?));
+        out.hits.clear();
+        out.hits.extend(self.demand.keys.iter().filter_map(|&key| member(&self.table, key)));
+
+        let region = self.table.region_of(layer);
+        if !self.wanted.is_empty() {
+            let has_prompt = call.prefill.is_any();
+            self.prioritise(has_prompt || read.span.len() > self.table.unpinned_slots(region));
+            self.load_wanted(Terms::forced(if has_prompt { lanes } else { usize::MAX }, prefill));
+            let forced = self.placement.loads.len();
+            self.wanted.drain(..forced);
+            self.load_wanted(Terms { optional: true, ..Terms::forced(usize::MAX, prefill) });
+            self.wanted.drain(..self.placement.loads.len() - forced);
+        }
+        self.settle(
+            layer,
+            read.span,
+            self.placement.loads.len(),
+            prefill,
+            |policy, table, keys| {
+                policy.offer(table, layer, keys);
+            },
+        );
+        self.restore_spared();
+
+        let counters = self.stats[layer].phase(prefill);
+        counters.unplaced -= self.wanted.len() as u64;
+        counters.loads += self.wanted.len() as u64;
+        out.reuses_hits = self.placement.loads.is_empty() && !self.wanted.is_empty();
+        if out.reuses_hits {
+            self.displace_hits(region, lanes, prefill);
+        }
+        out.loads.clear();
+        out.loads
+            .extend(self.placement.loads.iter().map(|&[_, e, slot]| (e as usize, slot as usize)));
+        out.passing.clear();
+        out.passing.extend(self.wanted.iter().map(|&key| (key - base) as usize));
+        Ok(())
+    }
+
+    /// Gives up to `count` of `wanted` the slots of the call's own hits.
+    #[cold]
+    fn displace_hits(&mut self, region: usize, count: usize, prefill: bool) {
+        let victims = (0..count.min(self.wanted.len()))
+            .map_while(|_| self.table.slot(self.policy.take_victim(&self.table, region)?));
+        let slots: Vec<_> = victims.collect();
+        for (key, slot) in self.wanted.drain(..slots.len()).zip(slots) {
+            self.table.fill(region, slot, key, self.placement.ticket.serial);
+            self.policy.restore(&self.table, key);
+            self.placement.loads.push(self.table.row(key, slot));
+            self.stats[self.table.layer_of(key)].phase(prefill).evictions += 1;
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Why there is no plan.
+
+use crate::config::RuntimeType;
+
+/// Why there is no plan, or one cannot be followed.
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    /// The request is for something that the runtime cannot do with any amount of memory.
+    #[error("{0}")]
+    Impossible(&'static str),
+    /// An engine was given a plan for another one.
+    #[error("the plan is for {0}; make one with runtime=None")]
+    OtherRuntime(RuntimeType),
+    /// An engine was given a plan for another model.
+    #[error(
+        "the plan is for another model: its MoE layers, experts and top-k are {planned:?}, not {actual:?}"
+    )]
+    OtherModel {
+        /// The plan's.
+        planned: (usize, usize, usize),
+        /// The model's.
+        actual: (usize, usize, usize),
+    },
+    /// Even the smallest layout is over a budget.
+    #[error("{message}")]
+    TooLittleMemory {
+        /// What is missing where, and what to do.
+        message: String,
+        /// How far the device's budget, or the one of unified memory, falls short.
+        device_bytes: u64,
+        /// How far the host's budget falls short.
+        host_bytes: u64,
+    },
+}
