@@ -174,6 +174,7 @@ def write_gguf(path, layers=8, vocabulary=32, mtp_layers=0, **options):
     writer.add_nextn_predict_layers(mtp_layers)
     writer.add_token_list([f"token {n}" for n in range(vocabulary)])
     writer.add_token_types([1] * vocabulary)
+    writer.add_token_scores([0.5] * vocabulary)
     shapes = {f"attn_{name}": (size, size) for name in ("q", "k", "v", "output")}
     shapes |= {f"ffn_{name}_exps": (EXPERTS, size, size) for name in ("gate", "up", "down")}
     shapes |= {"ffn_gate_inp": (EXPERTS, size), "ffn_up_shexp": (size, size), "attn_norm": (size,)}

@@ -40,7 +40,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub("[`:,']", "", h).lower().replace(" ", "-") for h in headings]
     for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
         for line in re.findall(r"(?m)^moeplace (.*)", block):
             assert build_parser().parse_args(shlex.split(line, comments=True)).command

@@ -59,7 +59,7 @@ def rust_imports(source):
     for file in source.rglob("*.rs"):
         parts = file.relative_to(source).with_suffix("").parts
         module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
-        code = file.read_text("utf-8").partition("#[cfg(test)]\nmod tests")[0]
+        code = file.read_text("utf-8").partition("\nmod tests {")[0]
         codes[module] = file, re.sub(r"//.*", "", code)
 
     def resolve(module, path):

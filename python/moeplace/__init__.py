@@ -39,12 +39,13 @@ _native.set_remote_loader(hub.load_profile)
 
 if TYPE_CHECKING:
     from moeplace import hf as hf
+    from moeplace import llama as llama
     from moeplace import reference as reference
 else:
 
     def __getattr__(name: str) -> object:
         """These are imported at their first use: `hf` brings in torch."""
-        if name in ("hf", "reference"):
+        if name in ("hf", "llama", "reference"):
             return importlib.import_module(f"moeplace.{name}")
         raise AttributeError(f"module 'moeplace' has no attribute {name!r}")
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from moeplace import _native, extras, hub
 from moeplace._native import Checkpoint
-from moeplace.planning import Hardware, plan
+from moeplace.planning import Hardware
 from moeplace.sizes import as_bytes
 from moeplace.traces import Trace
 
@@ -56,7 +56,7 @@ class ExpertCache(_native.ExpertCache):
         if not isinstance(source, Checkpoint):
             source = Checkpoint(hub.local_copy(source), max_cached_shards=_OPEN_SHARDS)
         if memory is None and slots is None and buffer is None:
-            memory = _planned_memory(source)
+            memory = _native.cache_bytes(source.profile, Hardware.detect().host_free_bytes)
         return super().__new__(
             cls,
             source,
@@ -107,15 +107,6 @@ class Recording:
     def _finish(self) -> None:
         if self._cache:
             self._arrays, self._cache = self._cache._record(False), None
-
-
-def _planned_memory(checkpoint: Checkpoint) -> int:
-    """What a plan for this machine's CPU leaves the experts."""
-    hardware = Hardware(device_free_bytes=0, host_free_bytes=Hardware.detect().host_free_bytes)
-    chosen = plan(checkpoint.profile, hardware=hardware)
-    if chosen.expert_cache is None:
-        return chosen.host_budget_bytes
-    return max(chosen.expert_cache.host_bytes, chosen.shape.slot_bytes)
 
 
 def _without_tensors(buffer: Any) -> Any:

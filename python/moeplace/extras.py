@@ -6,6 +6,7 @@ _PACKAGES = {
     "hub": ["huggingface_hub"],
     "plot": ["matplotlib"],
     "torch": ["torch"],
+    "llama": ["llama_cpp"],
     "hf": ["torch", "transformers"],
 }
 

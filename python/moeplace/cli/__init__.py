@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo, generate, inspect, plan, record, simulate
+from moeplace.cli import demo, generate, inspect, plan, record, run, simulate
 
 COMMANDS = {
     "demo": demo,
@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": plan,
     "generate": generate,
     "record": record,
+    "run": run,
 }
 
 
@@ -34,7 +35,9 @@ def build_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("--json", action="store_true", help="print JSON, for programs")
+        # The output of `run` is its program's.
+        if module is not run:
+            command.add_argument("--json", action="store_true", help="print JSON, for programs")
         module.configure(command)
     return parser
 

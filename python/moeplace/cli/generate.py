@@ -9,7 +9,7 @@ from typing import Any
 from moeplace import RunRecord
 from moeplace.cli.inputs import check_writable
 from moeplace.cli.run_records import add_run_record, read_run_records
-from moeplace.cli.running import Runner, add_model_flags, checked_prompt
+from moeplace.cli.running import add_model_flags, checked_prompt, open_runner
 from moeplace.planning import host
 from moeplace.sizes import format_size
 
@@ -27,26 +27,22 @@ def run(arguments: argparse.Namespace) -> None:
         # A file of anything else must not be added to.
         if Path(records).exists():
             read_run_records(records)
-    runner = Runner(arguments)
-
-    from moeplace import hf
-
-    answer = runner.answer(prompt) if arguments.json else runner.answer(prompt, _show)
-    stats, decoded = hf.stats(runner.model), answer.tokens - 1
+    runner = open_runner(arguments, [prompt], trace=None)
+    answer = runner.answer(prompt, (lambda _: None) if arguments.json else _show)
+    decoded = answer.tokens - 1
     figures = {
         "text": answer.text,
         "generated_tokens": answer.tokens,
         "first_token_seconds": answer.first_token_seconds,
         "tokens_per_second": decoded / answer.decode_seconds if decoded else None,
-        **stats.to_dict(),
+        **runner.figures(),
         "peak_memory_bytes": host.peak_bytes(),
-        "peak_device_bytes": _peak_device_bytes(runner.model.device),
     }
-    print(json.dumps(figures) if arguments.json else _summary(figures))
-    if records is not None:
+    print(json.dumps(figures) if arguments.json else _summary(figures, runner.name))
+    if records is not None and (plan := runner.plan()):
         if not decoded:
             raise ValueError(f"{records}: one token is too few to time, so no record was added")
-        add_run_record(records, RunRecord(stats.plan, decoded, answer.decode_seconds))
+        add_run_record(records, RunRecord(plan, decoded, answer.decode_seconds))
 
 
 def _show(text: str) -> None:
@@ -55,7 +51,7 @@ def _show(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _summary(figures: dict[str, Any]) -> str:
+def _summary(figures: dict[str, Any], engine: str) -> str:
     rate, on_device = figures["tokens_per_second"], figures["peak_device_bytes"]
     first = (
         f"the first of {figures['generated_tokens']} took {figures['first_token_seconds']:.1f} s"
@@ -64,13 +60,7 @@ def _summary(figures: dict[str, Any]) -> str:
         "tokens per second": f"{rate:.2f}; {first}" if rate else first,
         "hit rate": f"{figures['hit_rate']:.1%}, with {figures['slots']:,} slots",
         "bytes read": format_size(figures["bytes_read"]),
-        "peak memory": f"{format_size(figures['peak_memory_bytes'])}, with Python and torch"
+        "peak memory": f"{format_size(figures['peak_memory_bytes'])}, with Python and {engine}"
         + (f"; {format_size(on_device)} on the GPU" if on_device else ""),
     }
     return "\n\n" + "\n".join(f"{name:19}{value}" for name, value in rows.items())
-
-
-def _peak_device_bytes(device: Any) -> int | None:
-    import torch
-
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None

@@ -7,8 +7,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
+from moeplace import Trace
 from moeplace.cli.inputs import check_writable, naming, read_text
-from moeplace.cli.running import Runner, add_model_flags, checked_prompt
+from moeplace.cli.running import add_model_flags, checked_prompt, open_runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,20 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     check_writable(output)
     if arguments.prompts is not None and output.exists() and output.samefile(arguments.prompts):
         raise ValueError(f"{output}: it holds the prompts; give another file for the trace")
-    runner = Runner(arguments)
+    runner = open_runner(arguments, prompts, output)
+    with runner.recording():
+        for prompt in track(prompts, "recording", console=Console(stderr=True)):
+            runner.answer(prompt, lambda _: None)
 
-    from moeplace import hf
-
-    with hf.Recorder(runner.model) as recorder:
-        try:
-            for prompt in track(prompts, "recording", console=Console(stderr=True)):
-                runner.answer(prompt)
-        finally:
-            # A recording takes long, so one that is cut short is kept too.
-            if recorder.steps:
-                recorder.trace().save(output)
-
-    trace = recorder.trace()
+    trace = Trace.load(output)
     tokens, decoded = len(trace.prefill), int((~trace.prefill).sum())
     if arguments.json:
         counts = {"prompts": len(prompts), "tokens": tokens, "decode_tokens": decoded}

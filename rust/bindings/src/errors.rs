@@ -56,12 +56,12 @@ pub fn not_served(error: CacheError) -> PyErr {
     }
 }
 
-/// For a saved `thing` at `path`.
-pub fn unreadable(error: FileError, thing: &str, path: &Path) -> PyErr {
+/// For a saved pool at `path`.
+pub fn unreadable(error: FileError, path: &Path) -> PyErr {
     match error {
         FileError::Io(error) => os_error(&error, path),
         FileError::Pool(error @ PlacementError::OutOfMemory(_)) => refused(error),
-        _ => value_error(format!("cannot load {thing} from {}: {error}", path.display())),
+        _ => value_error(format!("cannot load a pool from {}: {error}", path.display())),
     }
 }
 

@@ -23,6 +23,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(checked_plan, module)?)?;
     module.add_function(wrap_pyfunction!(checked_run_record, module)?)?;
     module.add_function(wrap_pyfunction!(planned_slots, module)?)?;
+    module.add_function(wrap_pyfunction!(cache_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(memory_cap, module)?)?;
     module.add_function(wrap_pyfunction!(typed_size, module)?)?;
     module.add_function(wrap_pyfunction!(format_size, module)?)
@@ -90,4 +91,11 @@ fn planned_slots(plan: &str, held: &ModelProfile, is_on_gpu: bool) -> PyResult<(
 #[pyfunction]
 fn memory_cap(plan: &str) -> PyResult<u64> {
     Ok(Plan::from_json(plan).map_err(value_error)?.memory_cap())
+}
+
+/// What a plan for the CPU leaves the experts of a host with `free_bytes`.
+#[pyfunction]
+fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64> {
+    core::cache_bytes(&profile.sizes, None, free_bytes)
+        .map_err(|cause| PlanError::new_err(cause.to_string()))
 }

@@ -26,11 +26,9 @@ pub fn encode_pool(py: Python<'_>, snapshot: Snapshot) -> PyResult<Vec<u8>> {
 }
 
 pub fn decode_pool(py: Python<'_>, data: &[u8]) -> PyResult<Pool> {
-    py.detach(|| storage::decode_pool(data))
-        .map_err(|error| unreadable(error, "a pool", Path::new("data")))
+    py.detach(|| storage::decode_pool(data)).map_err(|error| unreadable(error, Path::new("data")))
 }
 
 pub fn load_pool(py: Python<'_>, path: &Path) -> PyResult<Pool> {
-    py.detach(|| storage::decode_pool(File::open(path)?))
-        .map_err(|error| unreadable(error, "a pool", path))
+    py.detach(|| storage::decode_pool(File::open(path)?)).map_err(|error| unreadable(error, path))
 }

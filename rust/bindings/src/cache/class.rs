@@ -1,11 +1,9 @@
 //! `ExpertCache`, without what `moeplace.ExpertCache` adds in Python.
 
-use std::fs::File;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use moeplace_core::cache::{self as core, CacheSettings, SavedCache};
+use moeplace_core::cache::{self as core, CacheSettings};
 use moeplace_core::placement::PlacementError;
 use moeplace_core::replay::{Recorder, Recording};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
@@ -18,7 +16,7 @@ use super::shared::{Shared, State};
 use super::stats::ExpertCacheStats;
 use crate::arguments::{choice, index, integer, integers, shown, value_error};
 use crate::checkpoint::Checkpoint;
-use crate::errors::{not_served, os_error, refused, unreadable};
+use crate::errors::{not_served, refused};
 use crate::placement::Tokens;
 use crate::{arrays, storage};
 
@@ -54,19 +52,6 @@ impl ExpertCache {
     }
 }
 
-fn warmed(py: Python<'_>, cache: core::ExpertCache, path: &Path) -> PyResult<core::ExpertCache> {
-    py.detach(|| {
-        let file = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(cache),
-            opened => opened.map_err(|error| os_error(&error, path))?,
-        };
-        let saved = SavedCache::decode(file).map_err(|error| unreadable(error, "a state", path))?;
-        let refuse =
-            |error| value_error(format!("cannot load a state from {}: {error}", path.display()));
-        cache.warmed(saved).map_err(refuse)
-    })
-}
-
 #[pymethods]
 impl ExpertCache {
     #[new]
@@ -88,7 +73,7 @@ impl ExpertCache {
         let mut cache =
             py.detach(|| core::ExpertCache::new(files, settings)).map_err(not_served)?;
         if let Some(path) = state {
-            cache = warmed(py, cache, &path)?;
+            cache = py.detach(|| cache.warmed_from(&path)).map_err(not_served)?;
         }
         Py::new(py, Shared::new(cache, convert)).map(Self)
     }

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use moeplace_core::cache::{Poll, Visit};
+use moeplace_core::cache::Poll;
 use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyKeyError, PyRuntimeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyEllipsis};
+use smallvec::{SmallVec, smallvec};
 
 use super::shared::{SIGNAL_INTERVAL, Shared};
 use crate::arguments::{integer, shown};
@@ -77,10 +78,17 @@ impl Rounds {
             unsafe { state.turns.keep(object) };
             let outcome = match state.open()?.poll() {
                 Ok(Poll::Ready(mut round)) => {
-                    let mut slots = vec![0; this.form.shape().iter().product()];
+                    let mut slots = smallvec![0; this.form.shape().iter().product()];
                     round.write_slots(&mut slots);
-                    let (shared, visits) = (this.shared.clone_ref(py), round.visits().to_vec());
-                    return Ok(Some(Ready { shared, form: this.form, visits, slots }));
+                    let (shared, members) = (
+                        this.shared.clone_ref(py),
+                        round
+                            .visits()
+                            .iter()
+                            .map(|visit| [visit.expert as i32, visit.slot as i32])
+                            .collect(),
+                    );
+                    return Ok(Some(Ready { shared, form: this.form, members, slots }));
                 }
                 Ok(Poll::Waiting(waiter)) => {
                     drop(guard);
@@ -117,21 +125,18 @@ impl Drop for Rounds {
 pub struct Ready {
     shared: Py<Shared>,
     form: Form,
-    visits: Vec<Visit>,
-    slots: Vec<i32>,
+    /// Each expert and its slot. Those of one token need no allocation.
+    members: SmallVec<[[i32; 2]; 8]>,
+    slots: SmallVec<[i32; 8]>,
 }
 
 impl Ready {
-    fn each<'py>(
-        &self,
-        py: Python<'py>,
-        field: fn(&Visit) -> usize,
-    ) -> PyResult<Bound<'py, PyUntypedArray>> {
+    fn each<'py>(&self, py: Python<'py>, field: usize) -> PyResult<Bound<'py, PyUntypedArray>> {
         let fill = |out: &mut [i32]| {
-            out.iter_mut().zip(&self.visits).for_each(|(out, visit)| *out = field(visit) as i32);
+            out.iter_mut().zip(&self.members).for_each(|(out, member)| *out = member[field]);
             Ok(())
         };
-        Ok(arrays::new_with(py, &[self.visits.len()], fill)?.0)
+        Ok(arrays::new_with(py, &[self.members.len()], fill)?.0)
     }
 }
 
@@ -140,13 +145,13 @@ impl Ready {
     /// int32 `[n]`: the ids of this round's experts.
     #[getter]
     fn experts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
-        self.each(py, |visit| visit.expert)
+        self.each(py, 0)
     }
 
     /// int32 `[n]`: the slot of each of `experts`.
     #[getter]
     fn expert_slots<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
-        self.each(py, |visit| visit.slot)
+        self.each(py, 1)
     }
 
     /// int32, shaped like the routing: each id's slot, or -1 if it is in another round.
@@ -157,9 +162,12 @@ impl Ready {
 
     /// Typed views of one of this round's experts, by the names of its parts.
     fn weights<'py>(&self, expert: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
-        let (py, id) = (expert.py(), integer::<usize>("expert", expert)?);
-        let Some(&Visit { expert, slot, .. }) =
-            self.visits.iter().find(|visit| Some(visit.expert) == id)
+        let (py, id) = (expert.py(), integer::<i32>("expert", expert)?);
+        let Some([expert, slot]) = self
+            .members
+            .iter()
+            .find(|member| Some(member[0]) == id)
+            .map(|member| member.map(|number| number as usize))
         else {
             return Err(PyKeyError::new_err(format!(
                 "expert {} is not in this round",
@@ -180,7 +188,7 @@ impl Ready {
     }
 
     fn __repr__(&self) -> String {
-        let experts: Vec<_> = self.visits.iter().map(|visit| visit.expert).collect();
+        let experts: Vec<_> = self.members.iter().map(|member| member[0]).collect();
         format!("<Ready: experts {experts:?} of layer {}>", self.form.layer)
     }
 }

@@ -1,10 +1,13 @@
 //! Why a cache cannot be made, or a call cannot be served.
 
 use std::io;
+use std::path::PathBuf;
 
 use crate::checkpoint::CheckpointError;
 use crate::placement::{PlacementError, PolicyKind};
+use crate::planner::PlanError;
 use crate::size::{Size, too_small};
+use crate::storage::FileError;
 
 /// A refused cache or call. Messages use the arguments' names.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +31,12 @@ pub enum CacheError {
     Hidden { tokens: usize, width: usize, values: usize },
     #[error("it is the state of another model")]
     OtherModel,
+    #[error("cannot load a state from {}: {cause}", path.display())]
+    State { path: PathBuf, cause: Box<Self> },
+    #[error(transparent)]
+    Saved(#[from] FileError),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
     #[error("cannot reserve {} for slots: {cause}", Size(*bytes))]
     Memory { bytes: u64, cause: io::Error },
     #[error("cannot start the reader threads: {0}")]

@@ -1,6 +1,8 @@
 //! What a cache holds and has learned, as a file.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +47,16 @@ impl ExpertCache {
             residents: slots.filter(|&(&slot, _)| slot >= 0).map(|(_, key)| key).collect(),
             learned: self.pool.learned(),
         }
+    }
+
+    /// Like [`Self::warmed`], from the file at `path` if there is one.
+    pub fn warmed_from(self, path: &Path) -> Result<Self, CacheError> {
+        let warmed = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self),
+            opened => opened.map_err(FileError::from).and_then(SavedCache::decode),
+        };
+        let warmed = warmed.map_err(CacheError::from).and_then(|saved| self.warmed(saved));
+        warmed.map_err(|cause| CacheError::State { path: path.to_owned(), cause: cause.into() })
     }
 
     /// Starts from a `saved` state of the same model. Its most valuable residents, as many as fit,

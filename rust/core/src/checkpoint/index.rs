@@ -37,7 +37,28 @@ impl Checkpoint {
         max_cached_shards: NonZeroUsize,
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
-        let (catalog, shards) = Catalog::read(&locate::Files::find(path)?)?;
+        Self::read_headers(path, &locate::Files::find(path)?, max_cached_shards, top_k)
+    }
+
+    /// Indexes all `shards` of a GGUF model, in their order, whatever they are called. They stay open.
+    pub fn from_shards(shards: Vec<PathBuf>) -> Result<Self, CheckpointError> {
+        let path = shards.first().cloned().unwrap_or_default();
+        let count = NonZeroUsize::new(shards.len()).ok_or("there is no file").in_file(&path)?;
+        Self::read_headers(
+            &path,
+            &locate::Files { folder: path.clone(), shards, index: None },
+            count,
+            None,
+        )
+    }
+
+    fn read_headers(
+        path: &Path,
+        files: &locate::Files,
+        max_cached_shards: NonZeroUsize,
+        top_k: Option<usize>,
+    ) -> Result<Self, CheckpointError> {
+        let (catalog, shards) = Catalog::read(files)?;
         let (profile, layouts) = measure(&catalog, top_k).in_file(path)?;
         let tensors = catalog.tensors;
         let cache = Arc::new(ShardCache::new(shards, max_cached_shards.get()));
@@ -134,10 +155,5 @@ impl Checkpoint {
         let holds = |part: &Part| part.is_stacked() && self.tensors[part.locate(0).0].name == name;
         let mut layers = self.layouts.iter().enumerate();
         layers.find_map(|(layer, parts)| Some((layer, parts.iter().position(holds)?)))
-    }
-
-    /// The file that holds one of this checkpoint's tensors, and where in it the tensor starts.
-    pub fn position(&self, tensor: &Tensor) -> (&Path, u64) {
-        (&self.cache.shards[tensor.shard].path, tensor.offset)
     }
 }

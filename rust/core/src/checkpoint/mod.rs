@@ -35,6 +35,7 @@ pub use locate::choose_files;
 pub use memmap2::Mmap;
 pub use pending::PendingRead;
 pub(crate) use routers::RouterTensors;
+pub use shard::shard_count;
 pub use shard_cache::CacheStats;
 pub use source::FileStart;
 pub use tensor::Tensor;

@@ -80,6 +80,11 @@ impl Shard {
     }
 }
 
+/// How many files a model is split into, going by the header of the one at `path`.
+pub fn shard_count(path: &Path) -> Result<usize, CheckpointError> {
+    Ok(Shard::index(path)?.1.split_count.unwrap_or(1).max(1) as usize)
+}
+
 pub(super) struct OpenShard {
     shard: Arc<Shard>,
     file: File,

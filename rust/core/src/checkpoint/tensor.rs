@@ -23,6 +23,11 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// Which of its checkpoint's shards it is in, and where in that it starts.
+    pub fn position(&self) -> (usize, u64) {
+        (self.shard, self.offset)
+    }
+
     /// A tensor of these `dimensions`, in values and in C order, at `offset` in the first shard.
     pub(super) fn new(
         name: String,

@@ -35,6 +35,23 @@ pub struct Request {
     pub prior_runs: Vec<RunRecord>,
 }
 
+impl Request {
+    /// Every default, for moeplace's own way to run a model.
+    pub fn new(hardware: Hardware) -> Self {
+        Self {
+            name: None,
+            policy: AutomaticPlannerPolicy::default(),
+            hardware,
+            runtime: None,
+            worker: WorkerType::Regular,
+            context_tokens: None,
+            fill_spare: true,
+            memory: None,
+            prior_runs: Vec::new(),
+        }
+    }
+}
+
 /// How much of a request's history a runtime keeps.
 pub(super) struct History {
     /// Beyond the context.

@@ -59,6 +59,23 @@ pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError
     Err(explain::too_little(&job, &rejected))
 }
 
+/// What a plan for the CPU leaves the experts of a host with `free_bytes`. If the engine holds
+/// `other_bytes` of weights beside them, those count in place of the profile's.
+pub fn cache_bytes(
+    profile: &ModelProfile,
+    other_bytes: Option<u64>,
+    free_bytes: Option<u64>,
+) -> Result<u64, PlanError> {
+    let held =
+        other_bytes.and_then(|bytes| profile.as_held(bytes, vec![0; profile.num_layers]).ok());
+    let hardware =
+        Hardware { device_free_bytes: Some(0), host_free_bytes: free_bytes, ..Hardware::default() };
+    let chosen = plan(held.as_ref().unwrap_or(profile), &Request::new(hardware))?;
+    let room =
+        chosen.layout.expert_cache.map_or(chosen.host_budget_bytes, |cache| cache.host_bytes);
+    Ok(room.max(profile.slot_bytes))
+}
+
 fn layouts(job: &Job<'_>, rung: Residency, draft_tokens: usize) -> Vec<Layout> {
     let resident = Layout { draft_tokens, ..Layout::default() };
     let base = Layout { residency: rung, ..resident };

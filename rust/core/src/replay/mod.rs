@@ -1,6 +1,7 @@
 //! Replay of recorded routing through the same pool that serves live calls.
 
 mod class_lru;
+mod npz;
 mod optimal;
 mod recording;
 mod simulate;

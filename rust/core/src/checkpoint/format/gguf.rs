@@ -32,6 +32,7 @@ fn encoding(id: u32) -> Option<Encoding> {
         6 => packed("Q5_0", 32, 22),
         7 => packed("Q5_1", 32, 24),
         8 => packed("Q8_0", 32, 34),
+        9 => packed("Q8_1", 32, 36),
         10 => packed("Q2_K", 256, 84),
         11 => packed("Q3_K", 256, 110),
         12 => packed("Q4_K", 256, 144),
@@ -58,6 +59,8 @@ fn encoding(id: u32) -> Option<Encoding> {
         39 => packed("MXFP4", 32, 17),
         40 => packed("NVFP4", 64, 36),
         41 => packed("Q1_0", 128, 18),
+        42 => packed("Q2_0", 64, 18),
+        43 => plain("F8_E4M3", "float8_e4m3fn", 1),
         _ => return None,
     })
 }
@@ -201,7 +204,9 @@ impl<F: Read + Seek> Reader<'_, F> {
                 let (kind, count) = (self.u32()?, self.u64()?);
                 if let Some(bytes) = scalar_bytes(kind) {
                     if depth == 0 && count <= MOST_KEPT_ITEMS {
-                        return (0..count).map(|_| self.value(kind, 1)).collect();
+                        // Every item is passed, also when the first shows that none is kept.
+                        let items = (0..count).map(|_| self.value(kind, 1));
+                        return Ok(items.collect::<Result<Vec<_>, _>>()?.into_iter().collect());
                     }
                     self.skip(bytes.saturating_mul(count))?;
                 } else if count > MOST_STRINGS {

@@ -1,0 +1,102 @@
+"""What moeplace reads from a llama.cpp command, and what it adds."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_OFF = ("0", "off", "false", "disabled")
+_READS_ALL = "makes llama.cpp read all experts into memory"
+# These take text that may look like a flag.
+_TEXT_FLAGS = ("-p", "--prompt", "-sys", "--system-prompt", "-r", "--reverse-prompt")
+# Their warm-up would read experts for nothing: in some builds, all of them.
+_WARMING_PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-perplexity")
+
+
+class _Refusal(NamedTuple):
+    flags: tuple[str, ...]
+    variable: str
+    applies: Callable[[str], bool]
+    """Takes one value. A flag that has none gets what follows it."""
+    cause: str
+
+
+def _is_on(value: str) -> bool:
+    return value not in _OFF
+
+
+_REFUSALS = [
+    _Refusal(("--no-mmap",), "LLAMA_ARG_NO_MMAP", lambda _: True, _READS_ALL),
+    _Refusal(("-mmp", "--mmap"), "LLAMA_ARG_MMAP", lambda value: value in _OFF, _READS_ALL),
+    _Refusal(("--mlock",), "LLAMA_ARG_MLOCK", _is_on, _READS_ALL),
+    _Refusal(("-dio", "--direct-io"), "LLAMA_ARG_DIO", _is_on, _READS_ALL),
+    _Refusal(
+        ("-lm", "--load-mode"),
+        "LLAMA_ARG_LOAD_MODE",
+        lambda v: v not in ("auto", "mmap"),
+        _READS_ALL,
+    ),
+    _Refusal(("--check-tensors",), "", _is_on, _READS_ALL),
+    _Refusal(
+        ("--moe-cache-mib",),
+        "LLAMA_ARG_MOE_CACHE_MIB",
+        _is_on,
+        "reads experts past moeplace's cache",
+    ),
+    _Refusal(
+        ("--repack",),
+        "LLAMA_ARG_REPACK",
+        _is_on,
+        "cannot apply to cached experts, so the output would change",
+    ),
+]
+
+
+def _pairs(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each flag, and the word after it."""
+    for before, word, after in zip(command, command[1:], [*command[2:], ""], strict=False):
+        if word.startswith("-") and before not in _TEXT_FLAGS:
+            yield word.replace("_", "-"), after
+
+
+def _has(command: Sequence[str], *flags: str) -> bool:
+    return any(flag in flags for flag, _ in _pairs(command))
+
+
+def model_path(command: Sequence[str], environment: Mapping[str, str]) -> Path | None:
+    """The model's file, if the command names just one that exists."""
+    named = [value for flag, value in _pairs(command) if flag in ("-m", "--model")]
+    named = named or [environment.get("LLAMA_ARG_MODEL", "")]
+    return Path(named[0]) if len(named) == 1 and Path(named[0]).is_file() else None
+
+
+def refuse_conflicts(command: Sequence[str], environment: Mapping[str, str]) -> None:
+    for flags, variable, applies, cause in _REFUSALS:
+        given = [(flag, value) for flag, value in _pairs(command) if flag in flags]
+        given += [(variable, environment[variable])] if variable in environment else []
+        for name, value in given:
+            # llama-bench takes lists.
+            if any(map(applies, value.lower().split(","))):
+                raise ValueError(f"{name} {cause}: leave it out")
+
+
+def adjusted(
+    command: Sequence[str], environment: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command, and variables to add. Those are preferred, as they also pass through a script."""
+    command, program = list(command), Path(command[0]).name
+    variables = {"LLAMA_ARG_REPACK": "0"}
+    if not _has(command, "-lm", "--load-mode"):
+        variables["LLAMA_ARG_LOAD_MODE"] = "mmap"
+    # Any override makes a build with its back ends linked in look for outside ones too. This one
+    # keeps the experts off a GPU, unless the user has said which of them go there.
+    if (
+        not _has(command, "-ot", "--override-tensor")
+        and "LLAMA_ARG_OVERRIDE_TENSOR" not in environment
+    ):
+        is_said = _has(command, "-ncmoe", "--n-cpu-moe") or "LLAMA_ARG_N_CPU_MOE" in environment
+        variables["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU" if is_said else "exps=CPU"
+        if program == "llama-bench" and not is_said:
+            command += ["-ot", "exps=CPU"]
+    if program in _WARMING_PROGRAMS and not _has(command, "--warmup", "--no-warmup"):
+        command.append("--no-warmup")
+    return command, variables

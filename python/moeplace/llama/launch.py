@@ -1,0 +1,101 @@
+"""Becoming a llama.cpp program that has the plug-in."""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from moeplace import CheckpointError, ModelProfile
+from moeplace.llama import flags, plugin
+
+# A program loads its back ends before its model. A GPU's driver can take a few seconds.
+_LOAD_SECONDS = 20
+
+
+def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
+    """Replaces this process, so that the streams, signals and exit status are the program's own."""
+    if shutil.which(command[0]) is None:
+        raise ValueError(
+            f"{command[0]}: there is no such program; llama.cpp's are such as llama-server"
+        )
+    if (model := flags.model_path(command, os.environ)) and _is_dense(model):
+        _say(
+            f"{model} is a dense model with no routed experts, so it runs as it would without moeplace"
+        )
+        _become(command, os.environ)
+    flags.refuse_conflicts(command, os.environ)
+    library = str(plugin.library())
+    if (other := os.environ.get("GGML_BACKEND_PATH", library)) != library:
+        raise ValueError(
+            f"GGML_BACKEND_PATH is {other}, but llama.cpp takes only one outside back end"
+        )
+    command, variables = flags.adjusted(command, os.environ)
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(plugin.PREFIX)
+    }
+    marker = _start_watcher(command[0])
+    ours = {"GGML_BACKEND_PATH": library, f"{plugin.PREFIX}MARKER": marker}
+    _become(command, {**inherited, **variables, **settings, **ours})
+
+
+def _is_dense(model: Path) -> bool:
+    """A file that is damaged is refused here, with its cause."""
+    try:
+        ModelProfile.load(model)
+    except CheckpointError as error:
+        if plugin.is_dense(error):
+            return True
+        raise
+    return False
+
+
+def _say(message: str) -> None:
+    print(f"moeplace: {message}", file=sys.stderr, flush=True)
+
+
+def _become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    # Python ignores these, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)
+
+
+def _start_watcher(program: str) -> str:
+    """Leaves a process behind that warns unless the plug-in removes the file that this returns."""
+    descriptor, marker = tempfile.mkstemp(prefix="moeplace-")
+    os.close(descriptor)
+    # The pipe ends when the program does.
+    ended, running = os.pipe()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os.close(ended)
+        os.set_inheritable(running, True)
+        return marker
+    try:
+        # A grandchild, as the program expects no child.
+        if os.fork() == 0:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for unused in (running, 0, 1):
+                os.close(unused)
+            _watch(program, Path(marker), ended)
+    finally:
+        os._exit(0)
+
+
+def _watch(program: str, marker: Path, ended: int) -> None:
+    deadline = time.monotonic() + _LOAD_SECONDS
+    while marker.exists() and time.monotonic() < deadline:
+        if select.select([ended], [], [], 0.05)[0]:
+            break
+    if marker.exists():
+        marker.unlink()
+        _say(
+            f"WARNING: the plug-in did not load into {program}, so no expert is cached and the model "
+            "is left to the page cache. It needs one of llama.cpp's programs, with shared libraries"
+        )

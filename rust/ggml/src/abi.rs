@@ -1,0 +1,154 @@
+//! The layouts of ggml's structs, as far as the plug-in uses them.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+/// Any ggml object that is only passed around.
+pub type Handle = *mut c_void;
+
+pub const SUCCESS: c_int = 0;
+pub const FAILED: c_int = -1;
+pub const TYPE_F32: c_int = 0;
+pub const TYPE_I32: c_int = 26;
+pub const DEVICE_CPU: c_int = 0;
+pub const DEVICE_ACCELERATOR: c_int = 3;
+/// Without it, a node belongs to a branch of the graph that is not taken.
+pub const FLAG_COMPUTE: i32 = 16;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    pub kind: c_int,
+    pub buffer: Handle,
+    /// The innermost first.
+    pub lengths: [i64; 4],
+    /// In bytes.
+    pub strides: [usize; 4],
+    pub op: c_int,
+    op_params: [i32; 16],
+    pub flags: i32,
+    pub sources: [*mut Tensor; 10],
+    pub view_of: *mut Tensor,
+    view_offset: usize,
+    pub data: *mut u8,
+    name: [u8; 64],
+    extra: Handle,
+    padding: [u8; 8],
+}
+
+impl Tensor {
+    pub fn name(&self) -> &str {
+        CStr::from_bytes_until_nul(&self.name)
+            .ok()
+            .and_then(|name| name.to_str().ok())
+            .unwrap_or("")
+    }
+
+    pub fn len(&self, axis: usize) -> usize {
+        self.lengths[axis] as usize
+    }
+
+    /// The address of a row, by its indices on the second and third axes.
+    pub fn row(&self, second: usize, third: usize) -> *mut u8 {
+        self.data.wrapping_add(second * self.strides[1] + third * self.strides[2])
+    }
+
+    /// A row of a tensor of floats.
+    ///
+    /// # Safety
+    /// The row must be in host memory, without gaps, and nothing may write to it meanwhile.
+    #[allow(clippy::cast_ptr_alignment, reason = "ggml aligns a tensor to its type")]
+    pub unsafe fn floats(&self, second: usize, third: usize) -> &[f32] {
+        // SAFETY: the caller vouches for it.
+        unsafe { std::slice::from_raw_parts(self.row(second, third).cast(), self.len(0)) }
+    }
+
+    /// A tensor of the same type over other `data`, with `rows` for its second and third axes, each
+    /// a length and a stride.
+    pub fn over(&self, data: *mut u8, rows: [(usize, usize); 2]) -> Self {
+        let [(second, second_stride), (third, third_stride)] = rows;
+        Self {
+            data,
+            lengths: [self.lengths[0], second as i64, third as i64, 1],
+            strides: [self.strides[0], second_stride, third_stride, third * third_stride],
+            view_of: std::ptr::null_mut(),
+            view_offset: 0,
+            ..*self
+        }
+    }
+}
+
+#[repr(C)]
+pub struct ContextSettings {
+    pub bytes: usize,
+    pub memory: Handle,
+    pub no_alloc: bool,
+}
+
+#[repr(C)]
+pub struct DeviceProperties {
+    pub name: *const c_char,
+    pub description: *const c_char,
+    pub memory: [usize; 2],
+    pub kind: c_int,
+    pub id: *const c_char,
+    /// In order: asynchronous, pinned buffers, buffers over host memory, events, and from API 3 on,
+    /// mapped files. The fifth is padding before that.
+    pub capabilities: [bool; 5],
+}
+
+/// The position of each word in the private structs, which are tables of functions and a few fields.
+/// An entry that is not named here is optional, and stays null.
+pub mod word {
+    pub mod registry {
+        pub const VERSION: usize = 0;
+        pub const NAME: usize = 1;
+        pub const DEVICE_COUNT: usize = 2;
+        pub const DEVICE: usize = 3;
+        pub const FUNCTION: usize = 4;
+    }
+
+    pub mod device {
+        pub const NAME: usize = 0;
+        pub const DESCRIPTION: usize = 1;
+        pub const MEMORY: usize = 2;
+        pub const KIND: usize = 3;
+        pub const PROPERTIES: usize = 4;
+        pub const NEW_BACKEND: usize = 5;
+        pub const BUFFER_TYPE: usize = 6;
+        pub const BUFFER_OVER: usize = 8;
+        pub const SUPPORTS_OP: usize = 9;
+        pub const SUPPORTS_BUFFER_TYPE: usize = 10;
+        pub const REGISTRY: usize = 15;
+    }
+
+    pub mod backend {
+        pub const GUID: usize = 0;
+        pub const NAME: usize = 1;
+        pub const FREE: usize = 2;
+        pub const COMPUTE: usize = 13;
+        pub const DEVICE: usize = 17;
+    }
+
+    /// The one table that differs between the two versions.
+    #[derive(Clone, Copy)]
+    pub struct BufferType {
+        pub name: usize,
+        pub allocate: usize,
+        pub alignment: usize,
+        pub is_host: usize,
+        pub device: usize,
+    }
+
+    impl BufferType {
+        pub fn of_version(version: i32) -> Option<Self> {
+            match version {
+                2 => Some(Self { name: 0, allocate: 1, alignment: 2, is_host: 5, device: 6 }),
+                3 => Some(Self { name: 0, allocate: 1, alignment: 3, is_host: 7, device: 8 }),
+                _ => None,
+            }
+        }
+    }
+}
+
+/// Room for any of those structs, with null in every word that is not set.
+pub type Table = [usize; 32];

@@ -1,0 +1,243 @@
+//! The registry, device, buffer type and back end that ggml sees.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use crate::abi::word::{BufferType, backend, device, registry as entry};
+use crate::abi::{DEVICE_ACCELERATOR, DeviceProperties, FAILED, Handle, SUCCESS, Table, Tensor};
+use crate::api::ggml;
+use crate::faults::{guarded, say};
+use crate::graph::Graph;
+use crate::{compute, loading, registry};
+
+const NAME: &CStr = c"moeplace";
+const DESCRIPTION: &CStr = c"routed experts, from moeplace's cache";
+static GUID: [u8; 16] = *b"moeplace.experts";
+
+/// ggml only reads these.
+static REGISTRY: OnceLock<Table> = OnceLock::new();
+static BUFFER_TYPE: OnceLock<Table> = OnceLock::new();
+/// The device that is registered. Its own buffer type makes llama.cpp offer it each weight.
+static DEVICE: OnceLock<Table> = OnceLock::new();
+/// The same, as its back ends give it to the scheduler: with the CPU's buffer type, so that the two
+/// share one buffer for activations.
+static COMPUTING_DEVICE: OnceLock<Table> = OnceLock::new();
+
+fn handle(table: &'static OnceLock<Table>) -> Handle {
+    std::ptr::from_ref(table.wait()).cast_mut().cast()
+}
+
+/// A table with these words, each a position and a pointer.
+macro_rules! table {
+    ($($position:expr => $pointer:expr,)+) => {{
+        let mut table: Table = [0; _];
+        $(table[$position] = ($pointer as *const c_void).expose_provenance();)+
+        table
+    }};
+}
+
+/// The registry, for a ggml of this `version`.
+pub fn describe(version: i32, layout: BufferType) -> Handle {
+    REGISTRY.get_or_init(|| {
+        let mut table = table! {
+            entry::NAME => name,
+            entry::DEVICE_COUNT => device_count,
+            entry::DEVICE => only_device,
+            entry::FUNCTION => function,
+        };
+        table[entry::VERSION] = version as usize;
+        table
+    });
+    let device_with = |buffer_type: extern "C" fn(Handle) -> Handle| {
+        table! {
+            device::NAME => name,
+            device::DESCRIPTION => description,
+            device::MEMORY => memory,
+            device::KIND => kind,
+            device::PROPERTIES => properties,
+            device::NEW_BACKEND => new_backend,
+            device::BUFFER_TYPE => buffer_type,
+            device::BUFFER_OVER => buffer_over,
+            device::SUPPORTS_OP => supports_op,
+            device::SUPPORTS_BUFFER_TYPE => supports_buffer_type,
+            device::REGISTRY => handle(&REGISTRY),
+        }
+    };
+    DEVICE.get_or_init(|| device_with(own_buffer_type));
+    COMPUTING_DEVICE.get_or_init(|| device_with(cpu_buffer_type));
+    BUFFER_TYPE.get_or_init(|| {
+        table! {
+            layout.name => name,
+            layout.allocate => allocate,
+            layout.alignment => alignment,
+            layout.is_host => is_host,
+            layout.device => handle(&DEVICE),
+        }
+    });
+    handle(&REGISTRY)
+}
+
+extern "C" fn name(_: Handle) -> *const c_char {
+    NAME.as_ptr()
+}
+
+extern "C" fn description(_: Handle) -> *const c_char {
+    DESCRIPTION.as_ptr()
+}
+
+extern "C" fn device_count(_: Handle) -> usize {
+    1
+}
+
+extern "C" fn only_device(_: Handle, _: usize) -> Handle {
+    handle(&DEVICE)
+}
+
+unsafe extern "C" fn function(_: Handle, name: *const c_char) -> *const () {
+    // SAFETY: ggml passes a C string.
+    if unsafe { CStr::from_ptr(name) } == c"ggml_backend_set_n_threads" {
+        set_threads as _
+    } else {
+        null()
+    }
+}
+
+unsafe extern "C" fn memory(_: Handle, free: *mut usize, total: *mut usize) {
+    // SAFETY: ggml passes room for both. Zeros say that the device has no memory of its own.
+    unsafe { (*free, *total) = (0, 0) }
+}
+
+extern "C" fn kind(_: Handle) -> c_int {
+    DEVICE_ACCELERATOR
+}
+
+unsafe extern "C" fn properties(_: Handle, out: *mut DeviceProperties) {
+    let properties = DeviceProperties {
+        name: NAME.as_ptr(),
+        description: DESCRIPTION.as_ptr(),
+        memory: [0; 2],
+        kind: DEVICE_ACCELERATOR,
+        id: null(),
+        capabilities: [false, false, true, false, true],
+    };
+    // SAFETY: ggml passes room for the struct, whose layout has been checked.
+    unsafe { out.write(properties) }
+}
+
+extern "C" fn own_buffer_type(_: Handle) -> Handle {
+    handle(&BUFFER_TYPE)
+}
+
+extern "C" fn cpu_buffer_type(_: Handle) -> Handle {
+    // SAFETY: it takes nothing.
+    unsafe { (ggml().api.cpu_buffer_type)() }
+}
+
+/// The buffers are the CPU's own, so whatever does not go through the cache still finds its weights.
+unsafe extern "C" fn buffer_over(_: Handle, start: *mut c_void, len: usize, _: usize) -> Handle {
+    // SAFETY: these are llama.cpp's arguments for the same call on the CPU.
+    unsafe { (ggml().api.cpu_buffer_over)(start, len) }
+}
+
+extern "C" fn allocate(_: Handle, len: usize) -> Handle {
+    if !guarded(false, loading::allows_copy) {
+        return null_mut();
+    }
+    // SAFETY: it takes a buffer type and a number.
+    unsafe { (ggml().api.allocate)(cpu_buffer_type(null_mut()), len) }
+}
+
+extern "C" fn alignment(_: Handle) -> usize {
+    // SAFETY: it takes a buffer type.
+    unsafe { (ggml().api.alignment)(cpu_buffer_type(null_mut())) }
+}
+
+extern "C" fn is_host(_: Handle) -> bool {
+    true
+}
+
+unsafe extern "C" fn supports_buffer_type(_: Handle, buffer_type: Handle) -> bool {
+    // SAFETY: ggml passes a buffer type.
+    unsafe { (ggml().api.is_host)(buffer_type) }
+}
+
+unsafe extern "C" fn supports_op(_: Handle, node: *const Tensor) -> bool {
+    let api = &ggml().api;
+    // SAFETY: ggml passes a node, whose sources and their buffers are valid or null.
+    guarded(false, || unsafe {
+        let is_offered = |source: &&Tensor| {
+            !source.buffer.is_null() && (api.buffer_type)(source.buffer) == handle(&BUFFER_TYPE)
+        };
+        let runs = || (api.device_supports)(ggml().cpu_device(), node);
+        // llama.cpp offers a weight in a node of its own, which has no name.
+        match (*node).sources.iter().filter_map(|source| source.as_ref()).find(is_offered) {
+            Some(weight) if (*node).name().is_empty() => {
+                loading::offer(weight.name(), (*node).op == ggml().ops.mul_mat_id && runs())
+            }
+            _ => belongs_to_experts(&*node) && runs(),
+        }
+    })
+}
+
+/// Whether a node is a product with served weights, or the bias or activation after one. Taking those
+/// too keeps a layer's experts in one piece of the graph, as each hand-over wakes all threads.
+///
+/// # Safety
+/// Its sources must be valid.
+unsafe fn belongs_to_experts(node: &Tensor) -> bool {
+    let ops = ggml().ops;
+    if ![ops.mul_mat_id, ops.add_id, ops.glu].contains(&node.op) {
+        return false;
+    }
+    // SAFETY: each of these operations has a first source.
+    unsafe {
+        let first = &*node.sources[0];
+        if node.op == ops.mul_mat_id {
+            return registry::find(first).is_some();
+        }
+        // A bias is added in place, which makes its node a view too.
+        belongs_to_experts(first)
+            || first.view_of.as_ref().is_some_and(|whole| belongs_to_experts(whole))
+    }
+}
+
+#[repr(C)]
+struct Backend {
+    table: Table,
+    graph: Graph,
+}
+
+extern "C" fn new_backend(_: Handle, _: *const c_char) -> *mut Backend {
+    guarded(null_mut(), || {
+        loading::forget_offers();
+        let table = table! {
+            backend::GUID => GUID.as_ptr().cast::<c_void>(),
+            backend::NAME => name,
+            backend::FREE => free_backend,
+            backend::COMPUTE => compute_graph,
+            backend::DEVICE => handle(&COMPUTING_DEVICE),
+        };
+        Graph::new().map_or(null_mut(), |graph| Box::into_raw(Box::new(Backend { table, graph })))
+    })
+}
+
+unsafe extern "C" fn free_backend(backend: *mut Backend) {
+    // SAFETY: it came from `new_backend`, and ggml frees it once.
+    drop(unsafe { Box::from_raw(backend) });
+}
+
+unsafe extern "C" fn set_threads(backend: *mut Backend, threads: c_int) {
+    // SAFETY: it came from `new_backend`, and one thread at a time uses it.
+    unsafe { (*backend).graph.set_threads(threads) }
+}
+
+unsafe extern "C" fn compute_graph(backend: *mut Backend, nodes: Handle) -> c_int {
+    guarded(FAILED, || {
+        // SAFETY: the back end is as above. The scheduler has put every tensor in a buffer that
+        // `supports_buffer_type` accepts.
+        unsafe { compute::run(&mut (*backend).graph, nodes) }
+            .inspect_err(|cause| say(cause))
+            .map_or(FAILED, |()| SUCCESS)
+    })
+}

@@ -1,0 +1,140 @@
+//! What the plug-in exports: ggml's entry point, and a few functions for `moeplace.llama`.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr::{null, null_mut};
+use std::sync::OnceLock;
+
+use crate::abi::Handle;
+use crate::api::{Library, ggml};
+use crate::compute::IS_DRY_RUN;
+use crate::faults::{guarded, lock, stop};
+use crate::imports::Object;
+use crate::loading::{self, Scope};
+use crate::settings::Settings;
+use crate::{device, probe, registry};
+
+/// `common_context_can_seq_rm`. At start-up it decodes two tokens, to see whether the KV cache can
+/// drop one, and then clears the cache. It never looks at the logits, so it needs no experts.
+const CACHE_TRIAL: &CStr = c"_Z25common_context_can_seq_rmP13llama_context";
+static REAL_CACHE_TRIAL: OnceLock<unsafe extern "C-unwind" fn(Handle) -> c_int> = OnceLock::new();
+
+/// Checks the ggml of a `library` and hooks into it, once. Returns the registry.
+fn attach(library: Library) -> Result<Handle, String> {
+    static REGISTRY: OnceLock<Result<usize, String>> = OnceLock::new();
+    let attach = || {
+        let (version, layout) = probe::check(library)?;
+        loading::redirect(library)?;
+        skip_experts_in_cache_trial(library);
+        Ok(device::describe(version, layout).expose_provenance())
+    };
+    REGISTRY.get_or_init(attach).clone().map(std::ptr::with_exposed_provenance_mut)
+}
+
+fn skip_experts_in_cache_trial(library: Library) {
+    struct DryRun;
+    impl Drop for DryRun {
+        fn drop(&mut self) {
+            IS_DRY_RUN.set(false);
+        }
+    }
+    unsafe extern "C-unwind" fn trial(context: Handle) -> c_int {
+        IS_DRY_RUN.set(true);
+        let _until_the_end = DryRun;
+        // SAFETY: it is llama.cpp's own call.
+        unsafe { REAL_CACHE_TRIAL.wait()(context) }
+    }
+    if let Ok(real) = library.find(CACHE_TRIAL) {
+        // SAFETY: the symbol's name spells its argument, and its result is an enum. Nothing is
+        // unloaded while a program registers its back ends.
+        unsafe {
+            REAL_CACHE_TRIAL.get_or_init(|| {
+                std::mem::transmute::<Handle, unsafe extern "C-unwind" fn(Handle) -> c_int>(real)
+            });
+            for object in Object::all() {
+                object.redirect(CACHE_TRIAL, trial as _);
+            }
+        }
+    }
+}
+
+/// ggml calls this when it loads the plug-in. A ggml that is not supported ends the program, which
+/// would otherwise go on by paging.
+#[unsafe(no_mangle)]
+pub extern "C" fn ggml_backend_init() -> Handle {
+    static STARTED: OnceLock<()> = OnceLock::new();
+    let start = || {
+        let settings = Settings::read(|name| std::env::var_os(name))?;
+        settings.marker.as_ref().map(std::fs::remove_file);
+        // SAFETY: null stands for the whole program.
+        let registry = attach(unsafe { Library::new(null_mut()) })?;
+        STARTED.get_or_init(|| loading::start(Scope::Program, settings));
+        Ok(registry)
+    };
+    guarded(Err(String::from("the plug-in did not start")), start)
+        .unwrap_or_else(|cause| stop(cause))
+}
+
+/// A C string that lasts until this thread's next.
+fn answer(text: String) -> *const c_char {
+    thread_local! {
+        static LATEST: RefCell<CString> = RefCell::default();
+    }
+    LATEST.with_borrow_mut(|latest| {
+        *latest = CString::new(text).unwrap_or_default();
+        latest.as_ptr()
+    })
+}
+
+/// Serves the next model that this thread loads. Returns null, or why it cannot.
+///
+/// # Safety
+/// `library` must be the handle of libllama, which stays open. `variables` must be a list of C strings
+/// like `NAME=value`, that ends with null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn moeplace_start_load(
+    library: Handle,
+    variables: *const *const c_char,
+) -> *const c_char {
+    // SAFETY: the caller vouches for both.
+    let start = || unsafe {
+        let all = (0..).map(|at| *variables.add(at)).take_while(|entry| !entry.is_null());
+        let settings = Settings::read(|name| {
+            let value = |entry| {
+                CStr::from_ptr(entry).to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
+            };
+            all.clone().find_map(value).map(|value| OsStr::from_bytes(value).to_owned())
+        })?;
+        let registry = attach(Library::new(library))?;
+        // ggml ignores a registry that it has already.
+        (ggml().api.register)(registry);
+        loading::start(Scope::Thread(std::thread::current().id()), settings);
+        Ok(())
+    };
+    guarded(Err(String::from("the plug-in did not start")), start).map_or_else(answer, |()| null())
+}
+
+/// Ends what [`moeplace_start_load`] began. Returns null, or why the load failed. `id` gets a number
+/// for the model, unless it had nothing to serve.
+#[unsafe(no_mangle)]
+pub extern "C" fn moeplace_finish_load(id: &mut u64) -> *const c_char {
+    guarded(null(), || match loading::finish() {
+        Some(Err(cause)) => answer(cause),
+        outcome => {
+            *id = outcome.and_then(Result::ok).unwrap_or(0);
+            null()
+        }
+    })
+}
+
+/// A model's counters, as `ExpertCacheStats` pickles them; or null once it has been freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn moeplace_stats(id: u64) -> *const c_char {
+    guarded(null(), || {
+        let entries = registry::entries();
+        let Some(entry) = entries.iter().find(|entry| entry.id == id) else { return null() };
+        let cache = lock(&entry.model.cache);
+        serde_json::to_string(&(cache.stats(), cache.pool_stats())).map_or(null(), answer)
+    })
+}

@@ -1,0 +1,27 @@
+//! Telling the user, and keeping panics on this side of the ABI.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Writes one line to standard error, which may be closed.
+pub fn say(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("moeplace: {message}\n").as_bytes());
+}
+
+/// Ends the program as `moeplace` itself does for a user's mistake.
+pub fn stop(cause: impl Display) -> ! {
+    say(cause);
+    // SAFETY: it may be called at any time. Unlike `exit`, it runs no destructor of a half-loaded model.
+    unsafe { libc::_exit(2) }
+}
+
+/// The result of `work`, or `failure` if it panics. The panic has printed its message by then.
+pub fn guarded<T>(failure: T, work: impl FnOnce() -> T) -> T {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(failure)
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,91 @@
+"""llama.cpp's own programs, with and without moeplace."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+BUILDS = [
+    Path(folder) for folder in os.environ.get("MOEPLACE_LLAMA_BUILDS", "").split(":") if folder
+]
+"""Folders with llama-server and its fellows."""
+MOEPLACE = [sys.executable, "-m", "moeplace", "run"]
+
+
+def command_line(program, flags, ours):
+    """`ours` are moeplace's flags, or None for the stock program, which is told not to repack."""
+    if ours is None:
+        return list(map(str, [program, *flags, "--no-repack"]))
+    return list(map(str, [*MOEPLACE, *ours, "--", program, *flags]))
+
+
+class Server:
+    """llama-server on loopback, within `with`."""
+
+    def __init__(self, build, model, *flags, ours=None, env=None, patience=120):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            self.port = free.getsockname()[1]
+        address = ["--host", "127.0.0.1", "--port", self.port]
+        flags = ["-m", model, *address, "-c", 1024, "-np", 1, "--cache-ram", 0, *flags]
+        self.command = command_line(build / "llama-server", flags, ours)
+        self.env, self.patience = os.environ | (env or {}), patience
+
+    def __enter__(self):
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.process = subprocess.Popen(self.command, env=self.env, **streams)
+        deadline = time.monotonic() + self.patience
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError):
+                self.ask("health")
+                return self
+            time.sleep(0.03)
+        self.__exit__()
+        raise RuntimeError(f"the server did not start:\n{self.log[-3000:]}")
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+            self._log.seek(0)
+            self.log = self._log.read().decode(errors="replace")
+            self._log.close()
+
+    def ask(self, route, body=None):
+        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}/{route}", data, headers)
+        try:
+            with urllib.request.urlopen(request, timeout=10 * self.patience) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            with error:
+                raise OSError(error.read().decode()) from None
+
+    def complete(self, prompt, tokens, **more):
+        settings = {
+            "n_predict": tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "cache_prompt": False,
+        }
+        return self.ask("completion", {"prompt": prompt, "return_tokens": True, **settings, **more})
+
+    def log_probabilities(self, prompt, tokens):
+        """For each new token, the 40 likeliest with all of their digits."""
+        return probabilities_of(self.complete(prompt, tokens, n_probs=40))
+
+
+def probabilities_of(answer):
+    steps = answer["completion_probabilities"]
+    return [[(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in steps]
