@@ -7,7 +7,7 @@ use super::look_ahead::LookAhead;
 use super::schedule::Schedule;
 use super::slots::{Opener, Resident, Slots, Status};
 use super::{CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
-use crate::checkpoint::readers::Priority;
+use crate::checkpoint::queue::Priority;
 use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
 use crate::replay::Recorder;
@@ -101,6 +101,7 @@ impl ExpertCache {
     pub fn slot_map(&mut self, layer: usize) -> Result<Vec<i32>, CacheError> {
         self.slots.follow_fork()?;
         self.pool.check_layer(layer)?;
+        self.slots.start_reads();
         let experts = self.pool.settings().num_experts;
         let mut map = self.pool.slot_map()[layer * experts..][..experts].to_vec();
         for (expert, slot) in map.iter_mut().enumerate().filter(|(_, slot)| **slot >= 0) {

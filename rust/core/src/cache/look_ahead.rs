@@ -2,8 +2,8 @@
 //!
 //! A layer changes its input only a little, so the next layer's router can be tried on this layer's
 //! input. A right guess moves a read into time when the disk would be idle. A wrong one costs a read
-//! and an eviction. So a guess is followed if guesses of its rank have been right more often than
-//! the disk is busy, and more often than not.
+//! and an eviction. So a guess is followed if guesses of its rank have mostly been right, and the
+//! more of the time goes to waiting for the disk, the surer it must be.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ const RATE: f32 = 1.0 / 32.0;
 const TRIAL_INTERVAL: u64 = 17;
 /// With fewer misses a call than this, guessing takes longer than the reads that it could hide.
 const FEWEST_MISSES: f32 = 0.03;
-/// The disk's use is measured over about this long.
+/// The time spent waiting is measured over about this long.
 const WINDOW: Duration = Duration::from_millis(250);
 
 enum Copy {
@@ -41,9 +41,9 @@ pub(super) struct LookAhead {
     guesses: (usize, Vec<(usize, usize)>),
     /// The recent average for a decode call, with the right guesses that were prefetched.
     misses: f32,
-    /// The share of the latest window in which some read was running.
-    disk_use: f32,
-    /// When this window began, and how long the disk had been busy by then.
+    /// The share of the latest window that went to waiting for reads.
+    stall_share: f32,
+    /// When this window began, and how long callers had waited by then.
     window: Option<(Instant, Duration)>,
     calls: u64,
     /// Whether the latest call is one to guess from.
@@ -65,7 +65,7 @@ impl LookAhead {
             precision: Vec::new(),
             guesses: (0, Vec::new()),
             misses: 1.0,
-            disk_use: 0.0,
+            stall_share: 0.0,
             window: None,
             calls: 0,
             is_small: false,
@@ -126,9 +126,9 @@ impl LookAhead {
         &mut self,
         layer: usize,
         guesses: Vec<(usize, usize)>,
-        disk_busy: Duration,
+        waited: Duration,
     ) -> Vec<i32> {
-        self.time_disk(Instant::now(), disk_busy);
+        self.time_stalls(Instant::now(), waited);
         let ranks = guesses.iter().map(|&(_, rank)| rank + 1).max().unwrap_or(0);
         // A new rank starts in good standing, which a few wrong guesses end.
         self.precision.resize(ranks.max(self.precision.len()), 0.75);
@@ -139,15 +139,15 @@ impl LookAhead {
     }
 
     fn threshold(&self) -> f32 {
-        self.disk_use.clamp(PRECISION.0, PRECISION.1)
+        self.stall_share.midpoint(1.0).clamp(PRECISION.0, PRECISION.1)
     }
 
-    fn time_disk(&mut self, now: Instant, busy: Duration) {
-        let (start, busy_before) = *self.window.get_or_insert((now, busy));
+    fn time_stalls(&mut self, now: Instant, waited: Duration) {
+        let (start, waited_before) = *self.window.get_or_insert((now, waited));
         if now - start >= WINDOW {
-            let share = busy.saturating_sub(busy_before).div_duration_f32(now - start);
-            self.disk_use = self.disk_use.midpoint(share);
-            self.window = Some((now, busy));
+            let share = waited.saturating_sub(waited_before).div_duration_f32(now - start);
+            self.stall_share = self.stall_share.midpoint(share);
+            self.window = Some((now, waited));
         }
     }
 }
@@ -164,7 +164,7 @@ mod tests {
         assert_eq!(ahead.choose(1, guesses.clone(), Duration::ZERO), [5, 6]);
         let start = Instant::now();
         for second in (1..9).map(Duration::from_secs) {
-            ahead.time_disk(start + second, second.mul_f32(0.9));
+            ahead.time_stalls(start + second, second.mul_f32(0.9));
         }
         ahead.window = None;
         assert_eq!(ahead.choose(1, guesses, Duration::ZERO), [5]);

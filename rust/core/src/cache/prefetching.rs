@@ -2,7 +2,7 @@
 
 use super::slots::Resident;
 use super::{CacheError, ExpertCache};
-use crate::checkpoint::readers::Priority;
+use crate::checkpoint::queue::Priority;
 use crate::placement::Routing;
 
 impl ExpertCache {
@@ -27,6 +27,7 @@ impl ExpertCache {
             self.slots.request(resident, 0..self.slots.layout.places[layer].len(), priority);
             self.loading.push((resident, priority));
         }
+        self.slots.start_reads();
         Ok(())
     }
 
@@ -53,7 +54,7 @@ impl ExpertCache {
         let mut ranked = self.rank(layer, hidden, tokens, self.ids.len() / tokens)?;
         let slots = &self.pool.slot_map()[layer * self.pool.settings().num_experts..];
         ranked.retain(|&(expert, _)| slots[expert] < 0);
-        let chosen = self.look_ahead.choose(layer, ranked, self.slots.disk_busy());
+        let chosen = self.look_ahead.choose(layer, ranked, self.slots.waited());
         self.prefetch(layer, &Routing::new(&chosen[..], &[chosen.len()]))
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::slots::{Resident, Status};
 use super::{CacheError, ExpertCache, Visit, Waiter};
-use crate::checkpoint::readers::Priority;
+use crate::checkpoint::queue::Priority;
 use crate::placement::{Call, Prefill};
 
 /// The most slots that experts pass through without staying. Half are read while half are computed.
@@ -116,6 +116,7 @@ impl ExpertCache {
     }
 
     /// Queues the reads of a `part` that will be computed later in the call, as far as slots allow.
+    /// They start together with those of the next [`Self::start_part`].
     ///
     /// # Panics
     /// If the call's layer has no such part.
@@ -180,7 +181,10 @@ impl ExpertCache {
                 _ if end > start => break,
                 Status::Reading(progress) => return Ok(Err(self.slots.waiter(&progress))),
                 // A fork lost the read.
-                Status::Absent => self.slots.request(resident, parts.clone(), Priority::Demand),
+                Status::Absent => {
+                    self.slots.request(resident, parts.clone(), Priority::Demand);
+                    self.slots.start_reads();
+                }
                 Status::Failed(error) => {
                     self.slots.clear(resident);
                     self.schedule.end();
@@ -202,6 +206,7 @@ impl ExpertCache {
             self.slots.request(self.resident(visit), self.schedule.parts.clone(), Priority::Demand);
             self.schedule.requested += 1;
         }
+        self.slots.start_reads();
     }
 
     #[inline]
@@ -212,6 +217,7 @@ impl ExpertCache {
     /// Has the pool forget the experts that will not arrive: their reads failed, or were never
     /// requested because the call was left.
     fn settle_reads(&mut self) {
+        self.slots.start_reads();
         let mut loading = std::mem::take(&mut self.loading);
         loading.retain(|&(resident, _)| {
             self.is_placed(resident)

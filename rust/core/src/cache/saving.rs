@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::expert_cache::new_pool;
 use super::{CacheError, ExpertCache};
-use crate::checkpoint::readers::Priority;
+use crate::checkpoint::queue::Priority;
 use crate::placement::table::Key;
 use crate::placement::{Learned, PlacementError, Routing};
 use crate::storage::{Container, FileError};

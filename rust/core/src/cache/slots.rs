@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::layout::Layout;
 use super::{CacheError, Memory};
-use crate::checkpoint::readers::{Priority, Progress, Readers, Source, Transfer, Waiter};
+use crate::checkpoint::queue::{Priority, Progress, Source, Transfer};
+use crate::checkpoint::readers::{Readers, Waiter};
 use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
 
 /// Opens a shard of a checkpoint for reading.
@@ -67,6 +68,8 @@ pub(super) struct Slots {
     states: Vec<Slot>,
     /// By layer: where its group starts in `states`.
     first: Vec<usize>,
+    /// Whether reads have been requested that may not have been started.
+    has_requests: bool,
     /// The bytes read and the time waited before the latest fork.
     inherited: (u64, Duration),
 }
@@ -90,6 +93,7 @@ impl Slots {
                 .map(|&group| layout.slots[..group].iter().sum())
                 .collect(),
             layout,
+            has_requests: false,
             inherited: Default::default(),
         })
     }
@@ -126,7 +130,7 @@ impl Slots {
         (state.layer, state.whole) == (layer, Some(expert))
     }
 
-    /// Sees to it that some `parts` of an expert are in a slot, or on their way.
+    /// Sees to it that some `parts` of an expert are in a slot, or queued for [`Self::start_reads`].
     #[inline]
     pub fn request(&mut self, resident: Resident, parts: Range<usize>, priority: Priority) {
         if !self.is_whole(resident) {
@@ -154,7 +158,7 @@ impl Slots {
                     && (priority, *old != priority) == (Priority::Demand, true)
                 {
                     self.readers.promote(progress);
-                    *old = priority;
+                    (*old, self.has_requests) = (priority, true);
                 }
                 return;
             }
@@ -173,7 +177,16 @@ impl Slots {
         // readers. References to a cell borrow `self`, and exist only once its read has succeeded.
         let progress = unsafe { self.readers.submit(transfer, priority) };
         state.cells[part] = Some(Cell { expert, read: Some((progress, priority)) });
-        state.whole = None;
+        (state.whole, self.has_requests) = (None, true);
+    }
+
+    /// Starts what has been requested, as one batch, and takes note of what has arrived.
+    #[inline]
+    pub fn start_reads(&mut self) {
+        self.readers.collect();
+        if std::mem::take(&mut self.has_requests) {
+            self.readers.start_batch();
+        }
     }
 
     /// How far some `parts` of an expert have come.
@@ -246,15 +259,12 @@ impl Slots {
     }
 
     pub fn bytes_read(&self) -> u64 {
+        self.readers.collect();
         self.inherited.0 + self.readers.bytes_read()
     }
 
     pub fn waited(&self) -> Duration {
         self.inherited.1 + self.readers.waited()
-    }
-
-    pub fn disk_busy(&self) -> Duration {
-        self.readers.busy()
     }
 
     /// Ends the threads, then frees the pages, even if something still keeps them mapped.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use tempfile::TempDir;
 
 use super::*;
-use crate::checkpoint::readers::Source;
+use crate::checkpoint::queue::Source;
 use crate::checkpoint::testing::{EXPERTS, PARTS, model};
 use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
 use crate::placement::{Call, PolicyKind, Prefill, Routing};
@@ -222,6 +222,26 @@ fn a_million_calls_give_no_wrong_byte_and_never_hang() {
         .find_map(Result::err);
     assert_eq!(silence, Some(std::sync::mpsc::RecvTimeoutError::Disconnected), "it hangs");
     runs.join().unwrap();
+}
+
+/// Parts of this size go through the kernel's ring, where the system has one.
+#[test]
+fn direct_reads_of_a_real_file_give_no_wrong_byte() {
+    for (seed, slots) in [1, 3, 20].into_iter().enumerate() {
+        let (folder, sparse) = model(&[1 << 16, 1 << 19]);
+        let file = std::fs::File::options().write(true).open(sparse.path()).unwrap();
+        let range = offset(&sparse, 0, 0, 0)..file.metadata().unwrap().len();
+        let bytes: Vec<_> = range.clone().map(byte_at).collect();
+        std::os::unix::fs::FileExt::write_all_at(&file, &bytes, range.start).unwrap();
+        file.sync_all().unwrap();
+        let checkpoint = Arc::new(sparse.reopen().unwrap());
+        let cache =
+            ExpertCache::new(Arc::clone(&checkpoint), CacheSettings::new(Room::Slots(slots)))
+                .unwrap();
+        let mut rig = Rig { cache, checkpoint, disk: Arc::default(), _folder: folder };
+        let mut rng = Rng::with_seed(seed as u64);
+        assert!((0..250).all(|_| !random_call(&mut rig, &mut rng, 2)));
+    }
 }
 
 #[test]

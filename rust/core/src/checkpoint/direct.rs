@@ -7,6 +7,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
+use std::ops::Range;
 
 use nix::sys::uio::preadv;
 
@@ -15,46 +16,85 @@ pub(crate) const PAGE: usize = 4096;
 /// The block of most devices.
 pub(crate) const SMALL_BLOCK: usize = 512;
 
+/// Room for the bytes before and after a target's whole pages.
 #[repr(align(4096))]
-struct Ends([u8; 4 * PAGE]);
+pub(super) struct Ends([u8; 3 * PAGE]);
+
+impl Default for Ends {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
+
+/// A read as a head, a body of whole pages in the target, and a tail.
+#[derive(Clone, Copy)]
+pub(super) struct Split {
+    /// Where in the file it starts, which is `lead` bytes early.
+    pub start: u64,
+    lead: usize,
+    block: usize,
+    /// Where in the target the body is read to, and how many of the target's bytes come before it.
+    first_page: usize,
+    head: usize,
+    body: usize,
+}
+
+impl Split {
+    fn new(offset: u64, target: &Range<usize>, block: usize) -> Self {
+        let lead = offset as usize % block;
+        let first_page = (target.start.wrapping_neg() % PAGE).min(target.len());
+        let head = ((lead + first_page).next_multiple_of(block) - lead).min(target.len());
+        let body = (target.len() - head) / PAGE * PAGE;
+        Self { start: offset - lead as u64, lead, block, first_page, head, body }
+    }
+
+    /// One whose body needs no moving, if the `target` allows that.
+    pub fn in_place(offset: u64, target: &Range<usize>) -> Option<Self> {
+        let shift = target.start.wrapping_sub(offset as usize);
+        let block = [PAGE, SMALL_BLOCK].into_iter().find(|&block| shift.is_multiple_of(block))?;
+        Some(Self::new(offset, target, block))
+    }
+
+    pub fn pieces<'a>(self, out: &'a mut [u8], ends: &'a mut Ends) -> [IoSliceMut<'a>; 3] {
+        let (head_room, tail_room) = ends.0.split_at_mut(2 * PAGE);
+        let tail = out.len() - self.head - self.body;
+        [
+            &mut head_room[..(self.lead + self.head).next_multiple_of(self.block)],
+            &mut out[self.first_page..][..self.body],
+            &mut tail_room[..tail.next_multiple_of(self.block)],
+        ]
+        .map(IoSliceMut::new)
+    }
+
+    /// Puts the pieces together, if the read's `bytes` were enough. A file's last block may be short.
+    pub fn finish(self, bytes: usize, out: &mut [u8], ends: &Ends) -> bool {
+        let Self { lead, first_page, head, body, .. } = self;
+        if bytes < lead + out.len() {
+            return false;
+        }
+        if head != first_page {
+            out.copy_within(first_page..first_page + body, head);
+        }
+        out[..head].copy_from_slice(&ends.0[lead..][..head]);
+        let tail = &mut out[head + body..];
+        tail.copy_from_slice(&ends.0[2 * PAGE..][..tail.len()]);
+        true
+    }
+}
 
 /// Fills `out` from a `file` that was opened for direct reads.
 pub(super) fn read(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let shift = out.as_ptr().addr().wrapping_sub(offset as usize);
-    let needs_small_blocks = shift.is_multiple_of(SMALL_BLOCK) && !shift.is_multiple_of(PAGE);
-    if needs_small_blocks && read_blocks(file, offset, out, SMALL_BLOCK).is_ok() {
-        return Ok(());
+    let (target, mut ends) =
+        (out.as_ptr().addr()..out.as_ptr().addr() + out.len(), Ends::default());
+    let mut attempt = |split: Split| {
+        let bytes = preadv(file, &mut split.pieces(out, &mut ends), split.start as i64)?;
+        split.finish(bytes, out, &ends).then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+    };
+    match Split::in_place(offset, &target) {
+        // Not every device has small blocks.
+        Some(split) if split.block < PAGE && attempt(split).is_ok() => Ok(()),
+        _ => attempt(Split::new(offset, &target, PAGE)),
     }
-    read_blocks(file, offset, out, PAGE)
-}
-
-fn read_blocks(file: &File, offset: u64, out: &mut [u8], block: usize) -> io::Result<()> {
-    // The read starts `lead` bytes early, and is a head, a body of whole pages, and a tail.
-    let lead = offset as usize % block;
-    let first_page = (out.as_ptr().addr().wrapping_neg() % PAGE).min(out.len());
-    let head_read = (lead + first_page).next_multiple_of(block);
-    let head = (head_read - lead).min(out.len());
-    let body = (out.len() - head) / PAGE * PAGE;
-    let tail = out.len() - head - body;
-
-    let mut ends = Ends([0; _]);
-    let (head_room, tail_room) = ends.0.split_at_mut(2 * PAGE);
-    let mut parts = [
-        &mut head_room[..head_read],
-        &mut out[first_page..][..body],
-        &mut tail_room[..tail.next_multiple_of(block)],
-    ]
-    .map(IoSliceMut::new);
-    // The file's last block may be short.
-    if preadv(file, &mut parts, (offset - lead as u64) as i64)? < lead + out.len() {
-        return Err(io::ErrorKind::UnexpectedEof.into());
-    }
-    if head != first_page {
-        out.copy_within(first_page..first_page + body, head);
-    }
-    out[..head].copy_from_slice(&head_room[lead..][..head]);
-    out[head + body..].copy_from_slice(&tail_room[..tail]);
-    Ok(())
 }
 
 #[cfg(all(test, target_os = "linux"))]

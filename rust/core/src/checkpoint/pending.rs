@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::error::CheckpointError;
-use super::readers::{Progress, Readers};
+use super::queue::Progress;
+use super::readers::Readers;
 
 /// A read in the background. Dropping it waits for the read.
 pub struct PendingRead {

@@ -1,16 +1,18 @@
-//! The threads that copy from files into memory. Every background read goes through these.
+//! Copying from files into memory in the background. Every such read goes through [`Readers`].
+//!
+//! Threads can run any read. Those that the kernel can run by itself may skip them: see `ring`.
 
-use std::collections::VecDeque;
 use std::io;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::error::CheckpointError;
+use super::flights::{Flights, memory};
+use super::queue::{Job, Priority, Progress, Queue, Transfer};
 use crate::fork::Process;
 
 /// Enough reads at once to keep a fast drive's queue full.
@@ -19,133 +21,49 @@ const THREADS: usize = 4;
 const BACKGROUND_THREADS: usize = THREADS / 2;
 /// The most in one read. Between reads, a demand can get ahead, and a guess can be dropped.
 const CHUNK: usize = 4 << 20;
-
-/// A file to read from.
-pub(crate) trait Source: Send + Sync {
-    /// Fills all of `out`, or fails.
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), CheckpointError>;
-}
-
-/// A range of a file, and where it goes.
-pub(crate) struct Transfer {
-    pub source: Arc<dyn Source>,
-    pub offset: u64,
-    /// Addresses, whose provenance is exposed.
-    pub target: Range<usize>,
-}
-
-/// Reads of one priority all start before any of the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Priority {
-    /// Someone waits for it, or soon will.
-    Demand,
-    /// It will probably be needed within the step.
-    Prefetch,
-    /// It was resident before a restart.
-    WarmUp,
-}
-
-/// The progress of transfers that were submitted together.
-#[derive(Debug, Default)]
-pub(crate) struct Progress {
-    /// Jobs that have not ended, and those of them that have not begun.
-    remaining: AtomicUsize,
-    queued: AtomicUsize,
-    is_cancelled: AtomicBool,
-    error: OnceLock<CheckpointError>,
-}
-
-impl Progress {
-    /// `None` until all writes have stopped. It means nothing after [`Self::cancel`].
-    pub fn outcome(&self) -> Option<Result<(), &CheckpointError>> {
-        (self.remaining.load(Ordering::Acquire) == 0).then(|| self.error.get().map_or(Ok(()), Err))
-    }
-
-    pub fn is_queued(&self) -> bool {
-        self.queued.load(Ordering::Relaxed) > 0
-    }
-
-    /// Drops what has not begun. A later transfer to the same memory starts after the rest ends.
-    pub fn cancel(&self) {
-        self.is_cancelled.store(true, Ordering::Relaxed);
-    }
-}
-
-struct Job {
-    transfer: Transfer,
-    progress: Arc<Progress>,
-}
+/// A wait on the ring does not notice what threads finish, so it is cut into pieces of this length.
+const RING_WAIT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-struct Queue {
-    /// By priority.
-    waiting: [VecDeque<Job>; 3],
-    /// The targets that are being written.
-    running: Vec<Range<usize>>,
-    /// How long some read has been running, up to `busy_since`.
-    busy: Duration,
-    busy_since: Option<Instant>,
+struct State {
+    queue: Queue,
+    flights: Flights,
+    busy_threads: usize,
     is_closed: bool,
-}
-
-impl Queue {
-    /// The most urgent job that writes where no running one does.
-    fn take(&mut self) -> Option<Job> {
-        let open = if self.running.len() < BACKGROUND_THREADS { self.waiting.len() } else { 1 };
-        for jobs in &mut self.waiting[..open] {
-            let mut at = 0;
-            while let Some(Job { transfer: Transfer { target, .. }, progress }) = jobs.get(at) {
-                if progress.is_cancelled.load(Ordering::Relaxed) {
-                    jobs.remove(at);
-                } else if self.running.iter().any(|r| r.start < target.end && target.start < r.end)
-                {
-                    at += 1;
-                } else {
-                    progress.queued.fetch_sub(1, Ordering::Relaxed);
-                    self.running.push(target.clone());
-                    self.busy_since.get_or_insert_with(Instant::now);
-                    return jobs.remove(at);
-                }
-            }
-        }
-        None
-    }
-
-    fn finish(&mut self, target: &Range<usize>) {
-        self.running.retain(|other| other != target);
-        if self.running.is_empty() {
-            self.busy += self.busy_since.take().map(|since| since.elapsed()).unwrap_or_default();
-        }
-    }
 }
 
 #[derive(Default)]
 struct Shared {
-    queue: Mutex<Queue>,
+    state: Mutex<State>,
     has_work: Condvar,
     has_ended: Condvar,
+    /// Whether the ring may have reads whose results have not been taken.
+    has_flights: AtomicBool,
     bytes_read: AtomicU64,
     waited_nanos: AtomicU64,
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn work(&self) {
-        let mut queue = self.lock();
-        while !queue.is_closed {
-            let Some(Job { transfer, progress }) = queue.take() else {
-                queue = self.has_work.wait(queue).unwrap_or_else(PoisonError::into_inner);
+        ask_for_short_slices();
+        let mut state = self.lock();
+        while !state.is_closed {
+            let lowest = if state.busy_threads < BACKGROUND_THREADS {
+                Priority::WarmUp
+            } else {
+                Priority::Demand
+            };
+            let Some(Job { transfer, progress, .. }) = state.queue.take(lowest, |_| true) else {
+                state = self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
+            state.busy_threads += 1;
             // Each thread wakes the next, so that whoever submits pays for one wake-up only.
-            let has_more = queue.waiting.iter().any(|jobs| !jobs.is_empty());
-            drop(queue);
-            if has_more {
-                self.has_work.notify_one();
-            }
+            self.hand_over(state);
             let target = transfer.target.clone();
             if progress.error.get().is_none() {
                 match run(transfer) {
@@ -153,21 +71,63 @@ impl Shared {
                     Err(error) => _ = progress.error.set(error),
                 }
             }
-            queue = self.lock();
-            queue.finish(&target);
-            if progress.remaining.fetch_sub(1, Ordering::Release) == 1 {
+            state = self.lock();
+            state.busy_threads -= 1;
+            if state.queue.finish(&target, &progress) {
                 self.has_ended.notify_all();
             }
+        }
+    }
+
+    /// Lets go of the `state`, and wakes a thread if jobs are left.
+    fn hand_over(&self, state: MutexGuard<'_, State>) {
+        let has_waiting = state.queue.has_waiting();
+        self.has_flights.store(state.flights.busy_ring().is_some(), Ordering::Relaxed);
+        drop(state);
+        if has_waiting {
+            self.has_work.notify_one();
+        }
+    }
+
+    /// Takes the ring's results. If it has reads but no result, it waits for one until the `timeout`.
+    fn collect(&self, timeout: Duration) {
+        let Some(ring) = self.lock().flights.busy_ring() else { return };
+        let results = ring.results(timeout);
+        if results.is_empty() {
+            return;
+        }
+        let mut guard = self.lock();
+        let State { queue, flights, .. } = &mut *guard;
+        let bytes: usize =
+            results.into_iter().map(|(tag, bytes)| flights.land(queue, tag, bytes)).sum();
+        self.bytes_read.fetch_add(bytes as u64, Ordering::Relaxed);
+        self.hand_over(guard);
+    }
+}
+
+/// An engine's threads keep every core busy, and a reader that is woken would wait for the end of
+/// their time slice: longer than the read takes. From Linux 6.12 on, a thread with shorter slices
+/// runs at once. It gets no more of the processor for that, and needs no privilege.
+fn ask_for_short_slices() {
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code)]
+    // SAFETY: both calls are about this thread, and get a struct of the size that they are told.
+    unsafe {
+        use nix::libc::{SCHED_OTHER, SYS_sched_getattr, SYS_sched_setattr, sched_attr, syscall};
+        let mut own: sched_attr = std::mem::zeroed();
+        if syscall(SYS_sched_getattr, 0, &raw mut own, size_of::<sched_attr>(), 0) == 0
+            && own.sched_policy == SCHED_OTHER as u32
+        {
+            own.sched_runtime = 100_000;
+            syscall(SYS_sched_setattr, 0, &raw const own, 0);
         }
     }
 }
 
 fn run(Transfer { source, offset, target }: Transfer) -> Result<(), CheckpointError> {
-    let start = std::ptr::with_exposed_provenance_mut(target.start);
     #[allow(unsafe_code)]
-    // SAFETY: whoever submitted the job lends this memory until it ends, and the queue starts no
-    // job whose target overlaps a running one.
-    let out = unsafe { std::slice::from_raw_parts_mut(start, target.len()) };
+    // SAFETY: this thread has taken the job from the queue.
+    let out = unsafe { memory(&target) };
     catch_unwind(AssertUnwindSafe(|| source.read(offset, out)))
         .unwrap_or_else(|_| Err(CheckpointError::new(Path::new("moeplace"), "a reader panicked")))
 }
@@ -199,7 +159,8 @@ impl Readers {
         self.process.is_current()
     }
 
-    /// Queues `transfers`, first ones first.
+    /// Queues `transfers`, first ones first. They may not start until [`Self::start_batch`] or
+    /// [`Self::wake`].
     ///
     /// # Safety
     /// Each target must be writable, and be left to the readers, until the progress has an outcome
@@ -212,7 +173,7 @@ impl Readers {
         priority: Priority,
     ) -> Arc<Progress> {
         let progress = Arc::<Progress>::default();
-        let mut queue = self.shared.lock();
+        let mut state = self.shared.lock();
         for Transfer { source, offset, target } in transfers {
             for start in target.clone().step_by(CHUNK) {
                 let transfer = Transfer {
@@ -220,28 +181,37 @@ impl Readers {
                     offset: offset + (start - target.start) as u64,
                     target: start..target.end.min(start + CHUNK),
                 };
-                progress.remaining.fetch_add(1, Ordering::Relaxed);
-                progress.queued.fetch_add(1, Ordering::Relaxed);
-                let job = Job { transfer, progress: Arc::clone(&progress) };
-                queue.waiting[priority as usize].push_back(job);
+                state.queue.push(transfer, &progress, priority);
             }
         }
-        drop(queue);
-        self.shared.has_work.notify_one();
         progress
     }
 
-    /// Makes a demand of what has not begun.
+    /// Makes a demand of what has not begun. It too may not start until it is told to.
     pub fn promote(&self, progress: &Arc<Progress>) {
-        let mut queue = self.shared.lock();
-        let [demands, guesses @ ..] = &mut queue.waiting;
-        for jobs in guesses {
-            while let Some(at) = jobs.iter().position(|job| Arc::ptr_eq(&job.progress, progress)) {
-                demands.extend(jobs.remove(at));
-            }
+        self.shared.lock().queue.promote(progress);
+    }
+
+    /// Has the threads run what is queued.
+    pub fn wake(&self) {
+        self.shared.hand_over(self.shared.lock());
+    }
+
+    /// The same, but gives the kernel what it can run by itself. That has no outcome until someone
+    /// waits, or calls [`Self::collect`].
+    pub fn start_batch(&self) {
+        let mut guard = self.shared.lock();
+        let State { queue, flights, .. } = &mut *guard;
+        flights.start(queue);
+        self.shared.hand_over(guard);
+    }
+
+    /// Takes note of the reads that the kernel has finished.
+    #[inline]
+    pub fn collect(&self) {
+        if self.shared.has_flights.load(Ordering::Relaxed) && self.are_here() {
+            self.shared.collect(Duration::ZERO);
         }
-        drop(queue);
-        self.shared.has_work.notify_one();
     }
 
     pub fn waiter(&self, progress: &Arc<Progress>) -> Waiter {
@@ -256,12 +226,6 @@ impl Readers {
     pub fn waited(&self) -> Duration {
         Duration::from_nanos(self.shared.waited_nanos.load(Ordering::Relaxed))
     }
-
-    /// How long at least one read has been running.
-    pub fn busy(&self) -> Duration {
-        let queue = self.shared.lock();
-        queue.busy + queue.busy_since.map(|since| since.elapsed()).unwrap_or_default()
-    }
 }
 
 impl Drop for Readers {
@@ -271,9 +235,12 @@ impl Drop for Readers {
             std::mem::forget((std::mem::take(&mut self.threads), Arc::clone(&self.shared)));
             return;
         }
-        let mut queue = self.shared.lock();
-        (queue.is_closed, queue.waiting) = (true, Default::default());
-        drop(queue);
+        let mut state = self.shared.lock();
+        state.is_closed = true;
+        state.queue.clear();
+        // Dropping them waits for the kernel.
+        state.flights = Flights::default();
+        drop(state);
         self.shared.has_work.notify_all();
         self.shared.has_ended.notify_all();
         self.threads.drain(..).for_each(|thread| _ = thread.join());
@@ -290,8 +257,17 @@ impl Waiter {
     /// Returns when the read has ended, or at the latest after `timeout`.
     pub fn wait(&self, timeout: Duration) {
         let start = Instant::now();
-        let is_pending = |queue: &mut Queue| !queue.is_closed && self.progress.outcome().is_none();
-        drop(self.shared.has_ended.wait_timeout_while(self.shared.lock(), timeout, is_pending));
+        while let Some(left) = timeout.checked_sub(start.elapsed()) {
+            let state = self.shared.lock();
+            if state.is_closed || self.progress.outcome().is_some() {
+                break;
+            } else if state.flights.busy_ring().is_some() {
+                drop(state);
+                self.shared.collect(left.min(RING_WAIT));
+            } else {
+                drop(self.shared.has_ended.wait_timeout(state, left));
+            }
+        }
         self.shared.waited_nanos.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
     }
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::error::InFile;
-use super::readers::{Priority, Readers, Source, Transfer};
+use super::queue::{Priority, Source, Transfer};
+use super::readers::Readers;
 use super::{Checkpoint, Loads, PendingRead, RequestError, Tensor};
 
 /// A range of a shard that need not be open yet, and the addresses that it goes to.
@@ -118,6 +119,7 @@ impl Checkpoint {
         });
         // SAFETY: a pending read waits for its outcome when it is dropped.
         let progress = unsafe { readers.submit(transfers, Priority::Demand) };
+        readers.wake();
         Ok(PendingRead { readers, progress })
     }
 

@@ -110,9 +110,13 @@ impl OpenShard {
             direct && self.direct().is_some_and(|file| direct::read(file, offset, out).is_ok());
         let outcome = if is_done { Ok(()) } else { self.file.read_exact_at(out, offset) };
         // Checking afterwards also catches a change during the read, and explains a short one.
-        self.check()?;
-        self.shard.check_name()?;
+        self.check_version()?;
         outcome.in_file(self.path())
+    }
+
+    /// Checks also that no other version of the file has taken its name.
+    pub fn check_version(&self) -> Result<(), CheckpointError> {
+        self.check().and_then(|()| self.shard.check_name())
     }
 
     /// The whole file as it was indexed, mapped read-only.
@@ -130,7 +134,7 @@ impl OpenShard {
     }
 
     /// The same file, opened to read past the page cache, if the system can.
-    fn direct(&self) -> Option<&File> {
+    pub fn direct(&self) -> Option<&File> {
         let is_same =
             |file: &File| file.metadata().is_ok_and(|now| self.shard.identity.check(&now).is_ok());
         self.direct.get_or_init(|| open_direct(self.path()).filter(is_same)).as_ref()

@@ -1,9 +1,10 @@
 //! The LRU cache of open shards.
 
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, OnceLock};
 
 use super::error::CheckpointError;
-use super::readers::Source;
+use super::queue::Source;
 use super::shard::{OpenShard, Shard};
 use crate::fork::PerProcess;
 
@@ -133,9 +134,25 @@ pub(super) struct Lease {
     open: OnceLock<Result<Arc<OpenShard>, CheckpointError>>,
 }
 
+impl Lease {
+    fn open(&self) -> Result<&OpenShard, &CheckpointError> {
+        self.open.get_or_init(|| Ok(Arc::clone(&self.cache.hold(&[self.shard])?[0].1))).as_deref()
+    }
+}
+
 impl Source for Lease {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), CheckpointError> {
-        let open = self.open.get_or_init(|| Ok(Arc::clone(&self.cache.hold(&[self.shard])?[0].1)));
-        open.as_ref().map_err(Clone::clone)?.read(offset, out, self.direct)
+        self.open().map_err(Clone::clone)?.read(offset, out, self.direct)
+    }
+
+    fn direct_file(&self) -> Option<RawFd> {
+        // Opening a file can take long, so that is left to a thread.
+        let is_open = || self.cache.state.lock().open.iter().any(|&(shard, _)| shard == self.shard);
+        let open = (self.direct && is_open()).then(|| self.open().ok())??;
+        open.direct().map(AsRawFd::as_raw_fd)
+    }
+
+    fn is_unchanged(&self) -> bool {
+        self.open().is_ok_and(|open| open.check_version().is_ok())
     }
 }

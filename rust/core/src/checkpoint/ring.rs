@@ -1,0 +1,123 @@
+//! Direct reads that the kernel runs by itself, through Linux's asynchronous I/O.
+//!
+//! An engine keeps every core busy, so each reader thread that wakes stops one of the engine's, and
+//! all the others wait for that one. Here the caller starts a whole batch with one system call, and
+//! nothing wakes until it asks. Unlike `io_uring`, this interface is allowed in containers.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use nix::libc::iovec;
+
+/// A read of consecutive bytes of a file into three pieces of memory.
+pub(super) struct Request {
+    /// It comes back with the result.
+    pub tag: usize,
+    pub file: RawFd,
+    pub offset: u64,
+    pub pieces: [iovec; 3],
+}
+
+/// The kernel's queue. Copies of it may wait on other threads.
+#[derive(Clone, Copy)]
+pub(super) struct Ring(#[allow(dead_code, reason = "only Linux has one")] usize);
+
+/// How many reads it can hold.
+pub(super) const CAPACITY: usize = 48;
+
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+impl Ring {
+    pub fn new() -> Option<Self> {
+        let mut context = 0_usize;
+        // SAFETY: the kernel writes one word.
+        (unsafe { nix::libc::syscall(nix::libc::SYS_io_setup, CAPACITY, &raw mut context) } == 0)
+            .then_some(Self(context))
+    }
+
+    /// Starts some of `requests`, from the first on, and says how many. One that would make the
+    /// caller wait is refused, or comes back as failed.
+    ///
+    /// # Safety
+    /// The pieces must stay writable until their result is taken or the ring is destroyed.
+    pub unsafe fn submit(self, requests: &[Request]) -> usize {
+        const READ_VECTORED: u16 = 7;
+        #[repr(C)]
+        #[derive(Default)]
+        struct ControlBlock {
+            tag: u64,
+            key: u32,
+            read_flags: i32,
+            operation: u16,
+            priority: i16,
+            file: RawFd,
+            pieces: u64,
+            count: u64,
+            offset: u64,
+            unused: [u64; 2],
+        }
+        let block = |request: &Request| ControlBlock {
+            tag: request.tag as u64,
+            read_flags: nix::libc::RWF_NOWAIT,
+            operation: READ_VECTORED,
+            file: request.file,
+            pieces: request.pieces.as_ptr().expose_provenance() as u64,
+            count: 3,
+            offset: request.offset,
+            ..ControlBlock::default()
+        };
+        let blocks: Vec<_> = requests.iter().map(block).collect();
+        let pointers: Vec<_> = blocks.iter().map(std::ptr::from_ref).collect();
+        // SAFETY: the kernel copies the blocks and their lists of pieces. The caller vouches for those.
+        let count = unsafe {
+            nix::libc::syscall(nix::libc::SYS_io_submit, self.0, pointers.len(), pointers.as_ptr())
+        };
+        count.max(0) as usize
+    }
+
+    /// The tag of each read that has ended, and the bytes that it got. If there is none, it waits
+    /// for one until the `timeout`.
+    pub fn results(self, timeout: Duration) -> Vec<(usize, usize)> {
+        let mut events = [[0_i64; 4]; CAPACITY];
+        let timeout = nix::sys::time::TimeSpec::from_duration(timeout);
+        // SAFETY: there is room for that many events. A ring that was destroyed is only an error.
+        let count = unsafe {
+            nix::libc::syscall(
+                nix::libc::SYS_io_getevents,
+                self.0,
+                1_usize,
+                CAPACITY,
+                events.as_mut_ptr(),
+                timeout.as_ref(),
+            )
+        };
+        events[..count.max(0) as usize]
+            .iter()
+            .map(|&[tag, _, bytes, _]| (tag as usize, bytes.max(0) as usize))
+            .collect()
+    }
+
+    /// Returns when all of its reads have ended.
+    pub fn destroy(self) {
+        // SAFETY: it takes a number.
+        unsafe { nix::libc::syscall(nix::libc::SYS_io_destroy, self.0) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+#[allow(unsafe_code, clippy::unused_self)]
+impl Ring {
+    pub fn new() -> Option<Self> {
+        None
+    }
+
+    pub unsafe fn submit(self, _: &[Request]) -> usize {
+        0
+    }
+
+    pub fn results(self, _: Duration) -> Vec<(usize, usize)> {
+        Vec::new()
+    }
+
+    pub fn destroy(self) {}
+}
