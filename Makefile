@@ -8,9 +8,13 @@ export PIP_QUIET := 1
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
 
+CONDA_LLAMA := $(abspath target/llama-9222)
+# The folders of the llama.cpp builds to test, with colons between them. `make bench` times the first.
+export MOEPLACE_LLAMA_BUILDS ?= $(CONDA_LLAMA)/bin
+
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: build demo test test-all gpu-check bench lint format
+.PHONY: build demo test test-hf test-llama test-all gpu-check bench lint format
 
 build: $(VENV)/.built
 
@@ -18,12 +22,18 @@ demo: build
 	"$(BIN)/moeplace" demo
 
 test: build
-	cargo test --locked -p moeplace-core
-	"$(BIN)/pytest" --ignore tests/hf
+	cargo test --locked -p moeplace-core -p moeplace-ggml
+	"$(BIN)/pytest" --ignore tests/hf --ignore tests/llama
 
 # This installs torch, which takes several GB, and downloads a model of 2.5 GiB.
-test-all: test $(VENV)/.hf
+test-hf: $(VENV)/.hf
 	"$(BIN)/pytest" tests/hf
+
+# This needs micromamba, compiles llama-cpp-python, and makes GGUF files of the same model.
+test-llama: $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
+	PATH="$(CONDA_LLAMA)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
+
+test-all: test test-hf test-llama
 
 # It needs a GPU, but no network once the environment is there.
 gpu-check: $(VENV)/.hf
@@ -33,7 +43,7 @@ bench: $(VENV)/.hf
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
-lint: $(VENV)/.hf
+lint: $(VENV)/.hf $(VENV)/.llama
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	"$(BIN)/ruff" format --check
@@ -55,3 +65,10 @@ $(VENV)/.hf: $(VENV)/.built
 	"$(BIN)/maturin" develop --quiet --release --extras hf
 	"$(BIN)/pip" install accelerate
 	touch $@
+
+$(VENV)/.llama: pyproject.toml | $(VENV)/.built
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF "$(BIN)/pip" install llama-cpp-python==0.3.38
+	touch $@
+
+$(CONDA_LLAMA)/bin/llama-server:
+	micromamba create --quiet --yes --prefix "$(CONDA_LLAMA)" --channel conda-forge llama.cpp=9222

@@ -1,19 +1,18 @@
 """Granite on the CPU in less than half its memory, against the resident model and accelerate."""
 
 import json
-import mmap
 import os
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
 import pytest
 
+from machine import direct_rate
 from support import ROOT, granite_folder
 
 pytest.importorskip("accelerate")
@@ -50,22 +49,6 @@ def last_release():
         install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder]
         subprocess.run([*install, f"git+{ROOT.as_uri()}@{RELEASE}"], check=True)
     return str(folder)
-
-
-def direct_rate(path, threads):
-    """Bytes a second, over the whole file in order."""
-    block, size = 2**20, path.stat().st_size
-
-    def read(first):
-        with mmap.mmap(-1, block) as buffer:
-            for offset in range(first * block, size, threads * block):
-                os.preadv(file, [buffer], offset)
-
-    file, start = os.open(path, os.O_RDONLY | os.O_DIRECT), time.perf_counter()
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(read, range(threads)))
-    os.close(file)
-    return size / (time.perf_counter() - start)
 
 
 def ask(process, line):

@@ -4,7 +4,6 @@ It loads a model as its argument says, then answers prompts on stdin, a token fo
 """
 
 import json
-import os
 import sys
 import tempfile
 import time
@@ -12,19 +11,18 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, GraniteMoeForCausalLM
 
+from machine import forget, proc_number
 from moeplace import hf
 
 
 def mib(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+    return proc_number("self/status", field) / 1024
 
 
 def empty_page_cache(*folders):
     for folder in folders:
         for path in filter(Path.is_file, Path(folder).rglob("*")):
-            with path.open("rb") as file:
-                os.fdatasync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            forget(path)
 
 
 def load(folder, scratch, side):

@@ -9,11 +9,12 @@ import pytest
 from moeplace.cli import build_parser
 from support import ROOT, examples, run_examples
 
-# The examples of running.md need torch, so tests/hf runs them.
-PAGES = [ROOT / "README.md", *sorted({*(ROOT / "docs").glob("*.md")} - {ROOT / "docs/running.md"})]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The examples of these need an engine, so tests/hf and tests/llama run them.
+RUNNABLE = [page for page in PAGES if examples(page) and page.stem not in ("running", "llama")]
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_examples_pass_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "assert " in "".join(examples(page))
@@ -32,7 +33,7 @@ def test_the_readmes_loop_serves_a_prefill_larger_than_the_pool():
     assert pool.stats().prefill.evictions > 0
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "docs/running.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_commands_parse(page):
     text = page.read_text("utf-8")
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -40,7 +41,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
-            assert anchor in [re.sub("[`:,']", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in [re.sub("[`:,.']", "", h).lower().replace(" ", "-") for h in headings]
     for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
         for line in re.findall(r"(?m)^moeplace (.*)", block):
             assert build_parser().parse_args(shlex.split(line, comments=True)).command

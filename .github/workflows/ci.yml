@@ -32,6 +32,7 @@ jobs:
         with:
           path: ~/.cache/huggingface/hub
           key: granite-3.1-1b-a400m-instruct
+      - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - run: .ci/run
 
@@ -61,7 +62,7 @@ jobs:
         run: |
           wheel=$(echo dist/*.whl)
           python -m pip install "${wheel}[dev]"
-          python -m pytest --ignore tests/hf
+          python -m pytest --ignore tests/hf --ignore tests/llama
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.target }}

@@ -226,7 +226,7 @@ def _convert_granite(path):
         for name in file.keys():  # noqa: SIM118
             values, layer = file.get_tensor(name), name.split(".")[2]
             if name.endswith(("q_proj.weight", "k_proj.weight")):
-                # llama.cpp rotates neighbouring rows, where transformers rotates a head's two halves.
+                # llama.cpp rotates neighbouring rows, and transformers a head's two halves.
                 halves = values.reshape(-1, 2, head // 2, values.shape[1])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
             tensors = {names.get_name(name, [".weight"]): values}

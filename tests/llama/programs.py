@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -40,7 +41,7 @@ class Server:
         self.env, self.patience = os.environ | (env or {}), patience
 
     def __enter__(self):
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         self.process = subprocess.Popen(self.command, env=self.env, **streams)
         deadline = time.monotonic() + self.patience
@@ -89,3 +90,11 @@ class Server:
 def probabilities_of(answer):
     steps = answer["completion_probabilities"]
     return [[(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in steps]
+
+
+def least_memory(build, model, *flags):
+    """What a cap that is too small names."""
+    command = command_line(build / "llama-server", ["-m", model, *flags], ["--memory", "1K"])
+    refusal = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert refusal.returncode == 2
+    return int(re.search(r"moeplace: memory is too small: .* (\d+) bytes", refusal.stderr)[1])

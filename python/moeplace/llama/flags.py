@@ -82,7 +82,7 @@ def refuse_conflicts(command: Sequence[str], environment: Mapping[str, str]) -> 
 def adjusted(
     command: Sequence[str], environment: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command, and variables to add. Those are preferred, as they also pass through a script."""
+    """The command, and variables to add. Those are preferred, as they pass through a script."""
     command, program = list(command), Path(command[0]).name
     variables = {"LLAMA_ARG_REPACK": "0"}
     if not _has(command, "-lm", "--load-mode"):

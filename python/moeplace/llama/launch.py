@@ -25,9 +25,7 @@ def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
             f"{command[0]}: there is no such program; llama.cpp's are such as llama-server"
         )
     if (model := flags.model_path(command, os.environ)) and _is_dense(model):
-        _say(
-            f"{model} is a dense model with no routed experts, so it runs as it would without moeplace"
-        )
+        _say(f"{model} has no routed experts, so it runs as it would without moeplace")
         _become(command, os.environ)
     flags.refuse_conflicts(command, os.environ)
     library = str(plugin.library())
@@ -96,6 +94,6 @@ def _watch(program: str, marker: Path, ended: int) -> None:
     if marker.exists():
         marker.unlink()
         _say(
-            f"WARNING: the plug-in did not load into {program}, so no expert is cached and the model "
-            "is left to the page cache. It needs one of llama.cpp's programs, with shared libraries"
+            f"WARNING: the plug-in did not load into {program}, so no expert is cached and the "
+            "model is left to the page cache. It needs a llama.cpp program with shared libraries"
         )

@@ -35,8 +35,8 @@ def load(
 
     `path` is a GGUF file, or `owner/name/file.gguf` on the Hub. `memory`, in bytes or as text such
     as "6G", caps all weights in host memory; without it the planner decides. The cache starts warm
-    from the file `state` if that exists, and is saved there. `record` names a file for a trace. Both
-    are written from time to time, and when the model is closed. The other keywords are `Llama`'s.
+    from the file `state` if that exists, and is saved there. `record` names a file for a trace.
+    Both are written from time to time, and when the model is closed. Other keywords are `Llama`'s.
     """
     extras.require("llama", "moeplace.llama.load")
     for name, refused in (("use_mmap", False), ("use_mlock", True)):
@@ -90,7 +90,7 @@ def _check(cause: bytes | None) -> None:
 
 
 def _first_file(source: plugin.StrPath) -> str:
-    """llama.cpp takes only the first file of a split model, and names no cause if one is damaged."""
+    """llama.cpp takes only the first file of a split model, and gives no cause for a bad one."""
     path = hub.local_copy(source)
     try:
         return str(Checkpoint(path).shards[0])

@@ -1,0 +1,171 @@
+"""llama-server with and without the plug-in.
+
+The first of `MOEPLACE_LLAMA_BUILDS` is used. It must be built for this processor, which the build
+that the tests install is not.
+"""
+
+import re
+import time
+from collections import defaultdict
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+import machine
+import replay_model
+from ggufs import granite
+from moeplace import ModelProfile
+from moeplace.cli.demo import bundled_trace
+from programs import BUILDS, Server
+from replay_model import FIRST_TOKEN
+from support import PUBLIC_TRACES, ROOT, public_trace
+
+pytestmark = pytest.mark.skipif(
+    not BUILDS or BUILDS[0].is_relative_to(ROOT), reason="set MOEPLACE_LLAMA_BUILDS to a fast build"
+)
+
+MIB = 2**20
+PROMPT_TOKENS, DECODE_TOKENS = 128, 96
+QUESTIONS = [
+    "Explain how a refrigerator works.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Plan a three-day trip to Lisbon.",
+    "What caused the fall of the Roman Republic?",
+    "Write a short story about a lighthouse keeper.",
+    "Compare TCP and UDP.",
+]
+
+
+def sizes(model):
+    """The bytes of its experts, and of its other weights."""
+    profile = ModelProfile.load(model)
+    experts = sum(profile.expert_bytes) * profile.num_experts
+    return experts, profile.total_bytes - experts
+
+
+def disk_bytes(server):
+    return machine.proc_number(f"{server.process.pid}/io", "read_bytes")
+
+
+def own_bytes(server):
+    return machine.proc_number(f"{server.process.pid}/status", "RssAnon") * 1024
+
+
+def mapped_bytes(server, model):
+    mappings = Path(f"/proc/{server.process.pid}/smaps").read_text()
+    return 1024 * sum(
+        map(int, re.findall(rf"(?s){re.escape(model.name)}\n.*?Rss: +(\d+)", mappings))
+    )
+
+
+@pytest.fixture(scope="module")
+def large():
+    """With Qwen3-30B-A3B's routing, or without the public traces, Granite's."""
+    name = "qwen3-30b-wiki" if PUBLIC_TRACES.exists() else "granite"
+    if not (path := ROOT / "target" / "models" / f"replay-{name}.gguf").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        trace = public_trace(name) if PUBLIC_TRACES.exists() else bundled_trace()
+        replay_model.write(trace, draft := path.with_suffix(".part"))
+        draft.rename(path)
+    return path
+
+
+def walk(model, ours):
+    """From a cold page cache: a short request, then the prompt and decoding that are timed."""
+    machine.forget(model)
+    start = time.perf_counter()
+    with Server(BUILDS[0], model, ours=ours, patience=600) as server:
+        figures = {"start": time.perf_counter() - start, "before": disk_bytes(server)}
+        server.complete([FIRST_TOKEN], 32)
+        prompt = list(range(FIRST_TOKEN + 32, FIRST_TOKEN + 32 + PROMPT_TOKENS))
+        figures["prompt"] = server.complete(prompt, 1)["timings"]["prompt_per_second"]
+        read = disk_bytes(server)
+        answer = server.complete([*prompt, prompt[-1] + 1], DECODE_TOKENS, cache_prompt=True)
+        assert answer["tokens"] == list(range(prompt[-1] + 2, prompt[-1] + 2 + DECODE_TOKENS))
+        figures["decode"] = answer["timings"]["predicted_per_second"]
+        figures["read"] = (disk_bytes(server) - read) / DECODE_TOKENS
+        return figures | {"own": own_bytes(server), "mapped": mapped_bytes(server, model)}
+
+
+def test_a_model_three_times_the_memory(large, report):
+    experts, others = sizes(large)
+    available = (experts + others) * 37 // 100
+    memory = available - 800 * MIB
+    ours = ["--memory", memory, "--no-look-ahead"]
+    sides = {
+        "stock, all in memory": None,
+        "moeplace": ours,
+        "moeplace, `lru`": [*ours, "--policy", "lru"],
+        "stock": None,
+    }
+    if machine.available_bytes() < experts + others + 1024 * MIB:
+        pytest.skip("the whole model must fit in memory, for the side that has it all")
+    rate, results = max(machine.direct_rate(large, threads) for threads in (1, 8)), {}
+    for name, flags in sides.items():
+        with nullcontext() if "all" in name else machine.only_available(available):
+            results[name] = walk(large, flags)
+    stock, whole = results["stock"], results["stock, all in memory"]
+    for name, own in results.items():
+        held = own["own"] - whole["own"] + own["mapped"]
+        report(
+            f"llama.cpp: {(experts + others) / 1e9:.1f} GB with {available / 2**30:.1f} GiB "
+            f"available, --memory {memory // MIB:,} MiB; disk {rate / 1e9:.1f} GB/s",
+            side=name,
+            decode_tokens_a_second=f"{own['decode']:.2f}",
+            against_stock=f"{own['decode'] / stock['decode']:.1f}x",
+            of_all_in_memory=f"{own['decode'] / whole['decode']:.2f}",
+            prompt_tokens_a_second=f"{own['prompt']:.1f}",
+            prompt_against_stock=f"{own['prompt'] / stock['prompt']:.1f}x",
+            MB_a_token=f"{own['read'] / 1e6:.0f}",
+            start=f"{own['start']:.1f} s",
+            read_at_start_of_other_weights=f"{own['before'] / others:.2f}",
+            held_of_the_cap=f"{held / memory:.3f}" if sides[name] else "",
+        )
+
+
+def test_granite(report):
+    """The servers take turns, a question at a time. The first question only warms them up."""
+    model = granite("Q4_K_M", BUILDS[0])
+    experts, others = sizes(model)
+    half = ["--memory", others + experts // 2]
+    sides = {
+        "stock": None,
+        "room for all": ["--memory", "2G"],
+        "half": half,
+        "half, no look-ahead": [*half, "--no-look-ahead"],
+        "half, `lru`": [*half, "--policy", "lru"],
+    }
+    timings, texts, read, disk = defaultdict(list), defaultdict(list), defaultdict(list), []
+    with ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(Server(BUILDS[0], model, ours=flags))
+            for name, flags in sides.items()
+        }
+        for question in QUESTIONS * 2:
+            disk.append(machine.direct_rate(model, 8))
+            chat = {"messages": [{"role": "user", "content": question}]}
+            for name, server in servers.items():
+                prompt, before = server.ask("apply-template", chat)["prompt"], disk_bytes(server)
+                answer = server.complete(prompt, 64)
+                read[name].append((disk_bytes(server) - before) / 64)
+                timings[name].append(answer["timings"])
+                texts[name].append(answer["content"])
+
+    def rate(name, phase):
+        counted = timings[name][1:]
+        return 1e3 * sum(t[f"{phase}_n"] for t in counted) / sum(t[f"{phase}_ms"] for t in counted)
+
+    for name in sides:
+        assert texts[name] == texts["stock"]
+        ceiling = min(rate("stock", "predicted"), fmean(disk) / max(fmean(read[name][1:]), 1))
+        report(
+            f"llama.cpp: Granite Q4_K_M; disk {fmean(disk) / 1e9:.1f} GB/s",
+            side=name,
+            decode_tokens_a_second=f"{rate(name, 'predicted'):.1f}",
+            of_stock=f"{rate(name, 'predicted') / rate('stock', 'predicted'):.2f}",
+            of_the_ceiling=f"{rate(name, 'predicted') / ceiling:.2f}",
+            prompt_of_stock=f"{rate(name, 'prompt') / rate('stock', 'prompt'):.2f}",
+            MB_a_token=f"{fmean(read[name][1:]) / 1e6:.0f}",
+        )

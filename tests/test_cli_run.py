@@ -1,0 +1,86 @@
+"""`moeplace run`, as far as it goes without llama.cpp."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from models import write_gguf
+from moeplace.llama import flags
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in needs Linux")
+
+RUN = [sys.executable, "-m", "moeplace", "run"]
+
+
+def run(*arguments, **keywords):
+    return subprocess.run([*RUN, *arguments], capture_output=True, text=True, **keywords)
+
+
+def test_the_streams_arguments_and_status_are_the_programs_and_a_missing_plug_in_is_loud():
+    program = "import sys; print(sys.stdin.read(), sys.argv[1:]); sys.exit(7)"
+    ended = run("--", sys.executable, "-c", program, "$(id)", "--memory", "--", input="hi")
+    assert (ended.returncode, ended.stdout) == (7, "hi ['$(id)', '--memory', '--']\n")
+    assert ended.stderr.startswith("moeplace: WARNING: the plug-in did not load")
+
+
+def test_signals_are_the_programs():
+    command = [*RUN, "--", "sh", "-c", "echo $$; kill -PIPE $$"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert (int(process.stdout.read()), process.wait()) == (process.pid, -signal.SIGPIPE)
+
+
+def test_paths_reach_the_plug_in_whole_and_stale_settings_do_not(tmp_path):
+    program = "import json, os; print(json.dumps(dict(os.environ)))"
+    stale = os.environ | {"MOEPLACE_LLAMA_STATE": "old"}
+    arguments = ["--memory", "2G", "--stats", "a 'b' é", "--", sys.executable, "-c", program]
+    variables = json.loads(run(*arguments, cwd=tmp_path, env=stale).stdout)
+    ours = [variables.get(f"MOEPLACE_LLAMA_{name}") for name in ("MEMORY", "STATS", "STATE")]
+    assert ours == [str(2 * 2**30), str(tmp_path / "a 'b' é"), None]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("-- true --no-mmap", "--no-mmap makes llama.cpp read all experts"),
+        ("-- true --no_mmap", "--no-mmap makes"),
+        ("-- true --mlock -c 9", "--mlock makes"),
+        ("-- true -mmp 1,0", "-mmp makes"),
+        ("-- true -dio", "-dio makes"),
+        ("-- true --load-mode mmap+mlock", "--load-mode makes"),
+        ("-- true --check-tensors", "--check-tensors makes"),
+        ("-- true --moe-cache-mib 512", "--moe-cache-mib reads experts past"),
+        ("-- true --repack", "--repack cannot apply"),
+        ("-- no-such-program", "there is no such program"),
+        ("-- true -m cut.gguf", "cut.gguf: it is cut short"),
+        ("--memory lots -- true", "'lots' is not a size"),
+        ("--policy tide -- true", "policy must be predictive, lru or lfu"),
+        ("--stats no/file -- true", "there is no folder no"),
+        ("--stats x --state ./x -- true", "--state and --stats are the same file"),
+        ("--record m.gguf -- true -m m.gguf", "--record and the model are the same file"),
+        ("--memory 1G", "required: COMMAND"),
+    ],
+)
+def test_refusals(tmp_path, line, cause):
+    write_gguf(tmp_path / "m.gguf", layers=1)
+    (tmp_path / "cut.gguf").write_bytes((tmp_path / "m.gguf").read_bytes()[:-999])
+    ended = run(*line.split(), cwd=tmp_path)
+    assert (ended.returncode, len(ended.stderr.splitlines())) == (2, 1)
+    assert cause in ended.stderr
+
+
+def test_variables_are_refused_like_flags_but_a_prompt_is_not():
+    flags.refuse_conflicts(
+        ["llama-cli", "-p", "--no-mmap", "-lm", "mmap"], {"LLAMA_ARG_MLOCK": "0"}
+    )
+    with pytest.raises(ValueError, match="LLAMA_ARG_MMAP makes"):
+        flags.refuse_conflicts(["llama-cli"], {"LLAMA_ARG_MMAP": "false"})
+
+
+def test_the_users_own_choices_stand():
+    command = ["bin/llama-server", "--warmup", "-ot", "attn=CPU", "-lm", "auto"]
+    assert flags.adjusted(command, {}) == (command, {"LLAMA_ARG_REPACK": "0"})
+    assert flags.adjusted(command[:1], {})[0] == ["bin/llama-server", "--no-warmup"]
