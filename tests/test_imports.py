@@ -60,7 +60,7 @@ def rust_imports(source):
         parts = file.relative_to(source).with_suffix("").parts
         module = parts[:-1] if parts[-1] in ("mod", "lib") else parts
         code = file.read_text("utf-8").partition("\nmod tests {")[0]
-        codes[module] = file, re.sub(r"//.*", "", code)
+        codes[module] = file, re.sub(r"//.*|pub\(in [\w:]+\)", "", code)
 
     def resolve(module, path):
         if not path:
@@ -71,7 +71,7 @@ def rust_imports(source):
         if (*module, first) in codes:
             return resolve((*module, first), rest)
         code = codes[module][1]
-        passed = [own for own in rust_paths(code) if own[-1] == first and own != path]
+        passed = [own for own in rust_paths(code) if own[-1] == first != own[0]]
         if passed and not re.search(DEFINITION.format(first), code):
             return resolve(module, passed[0] + rest)
         return module

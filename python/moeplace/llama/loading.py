@@ -74,7 +74,7 @@ def stats(llm: Any) -> ExpertCacheStats:
 
 @functools.cache
 def _plug_in() -> ctypes.CDLL:
-    native = ctypes.CDLL(plugin.library())
+    native = ctypes.CDLL(str(plugin.library()))
     for function in (
         native.moeplace_start_load,
         native.moeplace_finish_load,

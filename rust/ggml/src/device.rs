@@ -32,7 +32,11 @@ fn handle(table: &'static OnceLock<Table>) -> Handle {
 macro_rules! table {
     ($($position:expr => $pointer:expr,)+) => {{
         let mut table: Table = [0; _];
-        $(table[$position] = ($pointer as *const c_void).expose_provenance();)+
+        $(
+            #[allow(clippy::ptr_as_ptr, reason = "functions need the cast too")]
+            let address = $pointer as *const ();
+            table[$position] = address.expose_provenance();
+        )+
         table
     }};
 }

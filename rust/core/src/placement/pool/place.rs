@@ -56,17 +56,17 @@ impl Pool {
             self.prioritise(terms.optional || crowded || self.wanted.len() > terms.budget);
             self.load_wanted(terms);
         }
-        self.settle(
-            layer,
-            read.span,
-            self.placement.loads.len(),
-            prefill,
-            |policy, table, keys| {
-                policy.offer(table, layer, keys);
-            },
-        );
-        self.restore_spared();
+        self.end_call(layer, read.span, prefill);
         Ok(&self.placement)
+    }
+
+    /// Settles a call that is of one layer, and makes its experts evictable again.
+    #[inline(always)]
+    pub(super) fn end_call(&mut self, layer: usize, span: Range<usize>, prefill: bool) {
+        self.settle(layer, span, self.placement.loads.len(), prefill, |policy, table, keys| {
+            policy.offer(table, layer, keys);
+        });
+        self.restore_spared();
     }
 
     #[inline(always)]

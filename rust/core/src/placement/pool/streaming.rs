@@ -91,16 +91,7 @@ impl Pool {
             self.load_wanted(Terms { optional: true, ..Terms::forced(usize::MAX, prefill) });
             self.wanted.drain(..self.placement.loads.len() - forced);
         }
-        self.settle(
-            layer,
-            read.span,
-            self.placement.loads.len(),
-            prefill,
-            |policy, table, keys| {
-                policy.offer(table, layer, keys);
-            },
-        );
-        self.restore_spared();
+        self.end_call(layer, read.span, prefill);
 
         let counters = self.stats[layer].phase(prefill);
         counters.unplaced -= self.wanted.len() as u64;
