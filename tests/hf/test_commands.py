@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import tiny
 from moeplace import RunRecord, Trace
-from moeplace.cli.running import Runner
+from moeplace.cli.hf_runner import HfRunner
 
 RUN = "--device cpu --max-new-tokens 9"
 
@@ -85,12 +85,12 @@ def test_record_writes_the_routers_choices_for_simulate(command, folder, model):
 
 
 def test_an_interrupted_recording_is_kept(command, model, monkeypatch):
-    def answer(runner, prompt, original=Runner.answer):
+    def answer(runner, prompt, show, original=HfRunner.answer):
         if prompt == "second":
             raise KeyboardInterrupt
-        return original(runner, prompt)
+        return original(runner, prompt, show)
 
-    monkeypatch.setattr(Runner, "answer", answer)
+    monkeypatch.setattr(HfRunner, "answer", answer)
     assert command(f"record {model} --prompt first --prompt second -o t.npz {RUN}")[0] == 130
     assert Trace.load("t.npz").decode_only().num_tokens == 8
 
