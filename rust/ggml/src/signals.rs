@@ -1,14 +1,15 @@
 //! What must happen before the program ends: its files are saved, and a crash gets its cause.
 //!
 //! Some of llama.cpp's programs answer Ctrl-C with `_exit`, and others do not answer it. So a handler
-//! is kept in front of theirs. It only asks the reporter threads to save, waits, and passes the signal on.
+//! is kept in front of theirs. It must not wait, as its thread may hold a lock that saving needs. So it
+//! only asks the reporter threads to save. They then send the signal again, and that one is passed on.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicUsize};
 use std::time::Duration;
 
 use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGHUP, SIGINT, SIGTERM, siginfo_t};
@@ -26,6 +27,9 @@ static THEIRS: [AtomicPtr<libc::sigaction>; 32] = [const { AtomicPtr::new(null_m
 static SAVERS: AtomicUsize = AtomicUsize::new(0);
 static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 static ANSWERS: AtomicUsize = AtomicUsize::new(0);
+/// The signal that is held back until all have answered, or 0; and whether the next one is that.
+static HELD: AtomicI32 = AtomicI32::new(0);
+static IS_RELEASED: AtomicBool = AtomicBool::new(false);
 static SAVING_PROCESS: std::sync::OnceLock<Process> = std::sync::OnceLock::new();
 /// The latest model's files: where each is mapped, and what to say if it is cut. Leaked likewise.
 static MAPPED: AtomicPtr<Vec<(Range<usize>, String)>> = AtomicPtr::new(null_mut());
@@ -51,7 +55,7 @@ impl Saver {
         Self { guards_signals, answered: AtomicUsize::new(REQUESTS.load(SeqCst)) }
     }
 
-    /// Keeps the handler off the calling thread, where it would wait for itself.
+    /// Keeps the program's handlers off the calling thread, where an `exit` would wait for itself.
     pub fn take_this_thread(&self) {
         if self.guards_signals {
             // SAFETY: the set is initialised by `sigemptyset`, and the mask is this thread's own.
@@ -79,12 +83,14 @@ impl Saver {
 impl Drop for Saver {
     fn drop(&mut self) {
         SAVERS.fetch_sub(1, SeqCst);
+        release_if_saved();
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         ANSWERS.fetch_add(1, SeqCst);
+        release_if_saved();
     }
 }
 
@@ -109,6 +115,10 @@ fn go_in_front(signal: c_int, handler: Handler) {
         libc::sigaction(signal, null(), &raw mut action);
         if ![SIG_IGN, handler as usize].contains(&action.sa_sigaction) {
             THEIRS[signal as usize].store(Box::into_raw(Box::new(action)), SeqCst);
+            // A program without a handler does not expect its calls to be interrupted.
+            if action.sa_sigaction == SIG_DFL {
+                action.sa_flags |= libc::SA_RESTART;
+            }
             action.sa_sigaction = handler as usize;
             action.sa_flags |= libc::SA_SIGINFO;
             libc::sigaction(signal, &raw const action, null_mut());
@@ -116,20 +126,46 @@ fn go_in_front(signal: c_int, handler: Handler) {
     }
 }
 
-extern "C" fn wait_for_savers() {
-    if SAVING_PROCESS.get().is_some_and(|process| process.is_current()) {
+/// Returns false in a forked child, which has no savers.
+fn ask_savers() -> bool {
+    let are_here = SAVING_PROCESS.get().is_some_and(|process| process.is_current());
+    if are_here {
         ANSWERS.store(0, SeqCst);
         REQUESTS.fetch_add(1, SeqCst);
-        for _ in (0..PATIENCE).take_while(|_| ANSWERS.load(SeqCst) < SAVERS.load(SeqCst)) {
+    }
+    are_here
+}
+
+fn is_saved() -> bool {
+    ANSWERS.load(SeqCst) >= SAVERS.load(SeqCst)
+}
+
+extern "C" fn wait_for_savers() {
+    if ask_savers() {
+        for _ in (0..PATIENCE).take_while(|_| !is_saved()) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 }
 
+fn release_if_saved() {
+    if is_saved()
+        && let signal @ 1.. = HELD.swap(0, SeqCst)
+    {
+        IS_RELEASED.store(true, SeqCst);
+        // SAFETY: neither call touches memory, and a handler may make both.
+        unsafe { libc::kill(libc::getpid(), signal) };
+    }
+}
+
 unsafe extern "C" fn save_first(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    wait_for_savers();
-    // SAFETY: these are the kernel's arguments for this signal.
-    unsafe { pass_on(signal, info, context) }
+    if IS_RELEASED.swap(false, SeqCst) || !ask_savers() {
+        // SAFETY: these are the kernel's arguments for this signal.
+        unsafe { pass_on(signal, info, context) }
+    } else {
+        HELD.store(signal, SeqCst);
+        release_if_saved();
+    }
 }
 
 unsafe extern "C" fn explain(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
