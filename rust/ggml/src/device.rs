@@ -216,7 +216,7 @@ extern "C" fn new_backend(_: Handle, _: *const c_char) -> *mut Backend {
     guarded(null_mut(), || {
         loading::forget_offers();
         let table = table! {
-            backend::GUID => GUID.as_ptr().cast::<c_void>(),
+            backend::GUID => GUID.as_ptr(),
             backend::NAME => name,
             backend::FREE => free_backend,
             backend::COMPUTE => compute_graph,

@@ -22,6 +22,11 @@ struct Relocation {
     addend: isize,
 }
 
+pub fn page_size() -> usize {
+    // SAFETY: it takes a number.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// A program or library that is loaded.
 pub struct Object {
     base: usize,
@@ -114,10 +119,10 @@ impl Object {
     /// # Safety
     /// `slot` must be a word of this object that holds the address of a function like `replacement`.
     unsafe fn overwrite(&self, slot: usize, replacement: *const ()) -> bool {
+        let size = page_size();
         // SAFETY: the loader has made whole pages of the table read-only, and such a page is writable
         // only for this one store. The store is of one aligned word, so callers see either function.
         unsafe {
-            let size = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             let page = slot / size * size;
             let is_sealed = self
                 .spans(PT_GNU_RELRO)

@@ -16,7 +16,7 @@ use moeplace_core::checkpoint::{Checkpoint, shard_count};
 
 use crate::api::Library;
 use crate::faults::{guarded, lock, say, stop};
-use crate::imports::Object;
+use crate::imports::{Object, page_size};
 use crate::model::{Mapping, Model};
 use crate::report::Reporter;
 use crate::settings::Settings;
@@ -186,8 +186,7 @@ fn read_ahead(addresses: &Range<usize>) {
         registry::entries().iter().flat_map(|entry| entry.model.served_ranges()).collect();
     skipped.retain(|range| range.start < addresses.end && addresses.start < range.end);
     skipped.push(addresses.end..addresses.end);
-    // SAFETY: it takes a number.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let page = page_size();
     let mut start = addresses.start;
     for gap in skipped {
         if start < gap.start {

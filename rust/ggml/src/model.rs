@@ -15,7 +15,6 @@ use crate::settings::Settings;
 use crate::steps::Steps;
 
 /// One of a model's files, as llama.cpp has mapped it.
-#[derive(Clone)]
 pub struct Mapping {
     pub path: PathBuf,
     pub addresses: Range<usize>,
