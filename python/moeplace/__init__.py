@@ -32,20 +32,21 @@ from moeplace._native import (
     prefetch_experts,
 )
 from moeplace.cache import ExpertCache, Recording
-from moeplace.planning import Hardware, Plan, RunRecord, plan
+from moeplace.planning import Hardware, Plan, Rates, RunRecord, Speed, estimate_speed, plan
 from moeplace.traces import Trace, simulate
 
-_native.set_remote_loader(hub.load_profile)
+_native.set_hub(hub)
 
 if TYPE_CHECKING:
     from moeplace import hf as hf
     from moeplace import llama as llama
+    from moeplace import mlx as mlx
     from moeplace import reference as reference
 else:
 
     def __getattr__(name: str) -> object:
         """These are imported at their first use: `hf` brings in torch."""
-        if name in ("hf", "llama", "reference"):
+        if name in ("hf", "llama", "mlx", "reference"):
             return importlib.import_module(f"moeplace.{name}")
         raise AttributeError(f"module 'moeplace' has no attribute {name!r}")
 
@@ -69,15 +70,18 @@ __all__ = [
     "Plan",
     "PlanError",
     "PoolStats",
+    "Rates",
     "Ready",
     "Recording",
     "RunRecord",
     "RuntimeType",
     "ShardCache",
     "SimulationResult",
+    "Speed",
     "Trace",
     "WorkerType",
     "__version__",
+    "estimate_speed",
     "place_experts",
     "place_step",
     "place_waves",

@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
-from moeplace import _native, extras, hub
+from moeplace import _native, extras
 from moeplace._native import Checkpoint
-from moeplace.planning import Hardware
+from moeplace.planning import host
 from moeplace.sizes import as_bytes
 from moeplace.traces import Trace
 
@@ -54,9 +54,9 @@ class ExpertCache(_native.ExpertCache):
             raise TypeError(f"source must be a Checkpoint, a path or a model's id, got {source!r}")
         memory = None if memory is None else as_bytes("memory", memory)
         if not isinstance(source, Checkpoint):
-            source = Checkpoint(hub.local_copy(source), max_cached_shards=_OPEN_SHARDS)
+            source = Checkpoint(source, max_cached_shards=_OPEN_SHARDS)
         if memory is None and slots is None and buffer is None:
-            memory = _native.cache_bytes(source.profile, Hardware.detect().host_free_bytes)
+            memory = _native.cache_bytes(source.profile, host.free_bytes())
         return super().__new__(
             cls,
             source,

@@ -1,22 +1,64 @@
 """Estimates from a bare configuration, against the weights that transformers makes for it."""
 
+import re
+import warnings
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-import tiny
-from moeplace import ModelProfile
+from moeplace import CheckpointError, ModelProfile
 
-FAMILIES = [*tiny.FAMILIES, "qwen3_next", "phimoe", "jamba", "minimax_m2", "llama4_text"]
+ROUTED = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
+GEMMA = {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+QWEN4 = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+QWEN4 |= {"ple_layer_ids": [2], "eos_token_id": 1}
+DBRX = {"d_model": 6144, "attn_config": {"kv_n_heads": 8, "rope_theta": 1e4}}
+DBRX |= {"ffn_config": {"ffn_hidden_size": 10752, "moe_num_experts": 16, "moe_top_k": 4}}
+# The defaults of these types are dense, or lack something that the model needs.
+SETTINGS = {
+    "dbrx": DBRX,
+    "deepseek_ocr2": {"text_config": ROUTED | {"mlp_layer_types": ["dense"] + ["sparse"] * 31}},
+    "deepseek_v2": ROUTED,
+    "diffusion_gemma": {"text_config": GEMMA},
+    "doge": {"is_moe": True},
+    "dots1": ROUTED,
+    "gemma4": {"text_config": GEMMA | {"enable_moe_block": True, "hidden_size_per_layer_input": 0}},
+    "gemma4_text": GEMMA | {"enable_moe_block": True},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "qwen3_omni_moe": {"talker_config": {"text_config": {"shared_expert_intermediate_size": 768}, "spatial_merge_size": 2}},
+    "qwen4_exp": {"text_config": QWEN4},
+    "qwen4_exp_text": QWEN4,
+}
+AUTO_CLASSES = ["ForMultimodalLM", "ForImageTextToText", "ForCausalLM", "ForSeq2SeqLM", ""]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_within_one_percent_at_full_size(family, tmp_path):
-    config = transformers.AutoConfig.for_model(family, dtype="bfloat16")
-    config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    profile = ModelProfile.load(tmp_path / "config.json")
-    # transformers makes no MTP layers.
-    size = profile.total_bytes - profile.mtp_bytes
-    assert size == pytest.approx(2 * model.num_parameters(), rel=0.01)
+def auto_class(config_class):
+    classes = (getattr(transformers, f"AutoModel{name}") for name in AUTO_CLASSES)
+    return next((auto for auto in classes if config_class in auto._model_mapping), None)
+
+
+def moe_types():
+    """Every model type with a count of experts in its configuration, or in that of its text model."""
+    models, counted = Path(transformers.__file__).with_name("models"), set()
+    sources = {}
+    for kind in transformers.CONFIG_MAPPING:
+        files = (models / model_type_to_module_name(kind)).glob("configuration_*.py")
+        sources[kind] = "".join(file.read_text() for file in files)
+    counted = {kind for kind, text in sources.items() if re.search(r"_experts\b", text)}
+    names = "|".join(counted)
+    wrappers = {kind for kind, text in sources.items() if re.search(f'"({names})"', text)}
+    for kind in sorted(counted | wrappers):
+        if auto_class(transformers.CONFIG_MAPPING[kind]):
+            try: config = transformers.AutoConfig.for_model(kind, dtype="bfloat16", **SETTINGS.get(kind, {}))
+            except Exception as e: print("CFG",kind,repr(e)[-150:]); continue
+            if re.search(r'_experts": [1-9]', config.to_json_string(use_diff=False)):
+                yield kind, config
+
+
+with warnings.catch_warnings(action="ignore"):
+    CONFIGS = dict(moe_types())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from moeplace import __version__
-from moeplace.cli import demo, generate, inspect, plan, record, run, simulate
+from moeplace.cli import balance, chat, demo, generate, inspect, plan, record, run, serve, simulate
 
 COMMANDS = {
     "demo": demo,
@@ -18,6 +18,9 @@ COMMANDS = {
     "generate": generate,
     "record": record,
     "run": run,
+    "serve": serve,
+    "chat": chat,
+    "balance": balance,
 }
 
 
@@ -35,8 +38,8 @@ def build_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        # The output of `run` is its program's.
-        if module is not run:
+        # The output of these is an engine's, or a conversation.
+        if module not in (run, serve, chat):
             command.add_argument("--json", action="store_true", help="print JSON, for programs")
         module.configure(command)
     return parser

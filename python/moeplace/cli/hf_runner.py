@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import moeplace
-from moeplace import Plan
+from moeplace import Plan, hub
 from moeplace.cli.inputs import naming
 from moeplace.cli.runner import Answer, Settings
 
@@ -71,7 +71,7 @@ def _load_tokenizer(source: str) -> Any:
 
     missing = ValueError(f"{source}: it has no tokenizer that transformers can read")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(hub.local_copy(source), trust_remote_code=False)
     except (OSError, TypeError, ValueError) as error:
         raise missing from error
     # Without its files, a tokenizer may be made all the same, with no words.

@@ -3,32 +3,29 @@
 import argparse
 import json
 from itertools import groupby
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moeplace import Checkpoint, hub
+from moeplace import Checkpoint, ModelProfile, hub
 from moeplace.sizes import format_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder, .safetensors, index or .gguf")
+    parser.add_argument("model", metavar="MODEL", help="a folder, a file, or a model on the Hub")
     parser.add_argument("--top-k", type=int, metavar="K", help="if no config.json says it")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if hub.is_model_id(arguments.model) and not Path(arguments.model).exists():
-        raise ValueError(
-            f"{arguments.model}: it is no path here; for a model on the Hub, use `moeplace plan`"
-        )
-    checkpoint = Checkpoint(arguments.model, top_k=arguments.top_k)
-    profile = checkpoint.profile
+    # A model on the Hub is not downloaded, so its shards and an expert's parts are not shown.
+    is_remote = hub.is_remote(arguments.model)
+    checkpoint = None if is_remote else Checkpoint(arguments.model, top_k=arguments.top_k)
+    profile = checkpoint.profile if checkpoint else ModelProfile.load(arguments.model)
     all_experts = sum(profile.expert_bytes) * profile.num_experts
     share = all_experts / max(profile.total_bytes, 1)
     if arguments.json:
-        shards = list(map(str, checkpoint.shards))
+        shards = checkpoint and list(map(str, checkpoint.shards))
         print(json.dumps(profile.to_dict() | {"expert_share": share, "shards": shards}))
         return
 
@@ -39,16 +36,24 @@ def run(arguments: argparse.Namespace) -> None:
     facts.add_row("experts", f"{profile.num_experts} a layer, top-{profile.top_k}")
     facts.add_row("one expert", f"{' to '.join(sizes)}; a slot is {profile.slot_bytes:,} bytes")
     facts.add_row("all experts", f"{format_size(all_experts)}, {share:.1%} of the model")
-    facts.add_row("all tensors", format_size(profile.total_bytes))
-    facts.add_row("shards", str(len(checkpoint.shards)))
-    parts = Table(f"an expert of layer {profile.moe_layers[0]}", "type", "shape", "size")
-    parts.box = box.SIMPLE_HEAD
+    facts.add_row("all tensors", "about " * profile.estimated + format_size(profile.total_bytes))
+    if checkpoint:
+        facts.add_row("shards", str(len(checkpoint.shards)))
+    for warning in profile.warnings:
+        facts.add_row("warning", warning)
+    # Names come from the file, so none of their text is markup or a control character.
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.print(facts, _parts(checkpoint) if checkpoint else "")
+
+
+def _parts(checkpoint: Checkpoint) -> Table:
+    first = checkpoint.profile.moe_layers[0]
+    parts = Table(f"an expert of layer {first}", "type", "shape", "size", box=box.SIMPLE_HEAD)
     for part in checkpoint.expert_layout(0):
         parts.add_row(
             repr(part.name)[1:-1], part.encoding, str(part.shape), format_size(part.nbytes)
         )
-    # Names come from the file, so none of their text is markup or a control character.
-    Console(highlight=False, markup=False, emoji=False).print(facts, parts)
+    return parts
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -20,7 +20,6 @@ from moeplace import (
 from moeplace.cli.inputs import load_trace, naming
 from moeplace.cli.plan_report import print_plan
 from moeplace.cli.run_records import read_run_records
-from moeplace.planning.forecast import forecast
 from moeplace.sizes import as_bytes, as_count, typed_size
 
 _Kind = TypeVar("_Kind", RuntimeType, WorkerType)

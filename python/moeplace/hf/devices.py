@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from moeplace import Hardware
+from moeplace.planning import host
 from moeplace.hf.weights import Values
 
 Fence = torch.cuda.Event | None
@@ -28,7 +29,7 @@ class Device:
 
     def hardware(self) -> Hardware:
         """The memory that is free now."""
-        return Hardware(device_free_bytes=0, host_free_bytes=Hardware.detect().host_free_bytes)
+        return Hardware(device_free_bytes=0, host_free_bytes=host.free_bytes())
 
     def slots(self, count: int, slot_bytes: int) -> Tensor:
         """Where the model computes, above a host tier."""

@@ -1,13 +1,11 @@
 """Where a model's files are."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import StrictDataclassError
 
 from moeplace import CheckpointError, hub
@@ -17,9 +15,8 @@ def read_config(source: str) -> Any:
     """From a folder, or from the Hub without the weights. No code of the model's own is run."""
     if Path(source).is_dir():
         path = Path(source, "config.json")
-    elif hub.is_model_id(source) and not os.path.lexists(source):
-        with hub.explained(source):
-            path = Path(hf_hub_download(source, "config.json"))
+    elif hub.is_remote(source):
+        path = hub.config_file(source)
     else:
         raise CheckpointError(f"{source}: it is neither a model's folder nor an id on the Hub")
     if not path.exists():

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from moeplace import CheckpointError, ModelProfile
+from moeplace._native import DenseModelError, ModelProfile
 from moeplace.llama import flags, plugin
 
 # A program loads its back ends before its model. A GPU's driver can take a few seconds.
@@ -46,10 +46,8 @@ def _is_dense(model: Path) -> bool:
     """A file that is damaged is refused here, with its cause."""
     try:
         ModelProfile.load(model)
-    except CheckpointError as error:
-        if plugin.is_dense(error):
-            return True
-        raise
+    except DenseModelError:
+        return True
     return False
 
 

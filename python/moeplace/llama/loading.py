@@ -8,7 +8,8 @@ import warnings
 import weakref
 from typing import Any, Literal
 
-from moeplace import Checkpoint, CheckpointError, ExpertCacheStats, extras, hub
+from moeplace import Checkpoint, ExpertCacheStats, extras, hub
+from moeplace._native import DenseModelError
 from moeplace.llama import plugin
 from moeplace.sizes import as_bytes
 
@@ -33,7 +34,7 @@ def load(
 ) -> Any:
     """An ordinary `llama_cpp.Llama`, whose routed experts are read into a cache as they are needed.
 
-    `path` is a GGUF file, or `owner/name/file.gguf` on the Hub. `memory`, in bytes or as text such
+    `path` is a GGUF file, or `owner/name:Q4_K_M` on the Hub. `memory`, in bytes or as text such
     as "6G", caps all weights in host memory; without it the planner decides. The cache starts warm
     from the file `state` if that exists, and is saved there. `record` names a file for a trace.
     Both are written from time to time, and when the model is closed. Other keywords are `Llama`'s.
@@ -94,10 +95,8 @@ def _first_file(source: plugin.StrPath) -> str:
     path = hub.local_copy(source)
     try:
         return str(Checkpoint(path).shards[0])
-    except CheckpointError as error:
-        if not plugin.is_dense(error):
-            raise
-    return str(path)
+    except DenseModelError:
+        return str(path)
 
 
 @functools.cache

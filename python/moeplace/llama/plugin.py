@@ -36,8 +36,3 @@ def variables(
     return {
         PREFIX + name.upper(): str(value) for name, value in values.items() if value is not None
     }
-
-
-def is_dense(error: ValueError) -> bool:
-    """Whether a checkpoint was refused only because it has no experts."""
-    return "it seems to be a dense model" in str(error)

@@ -3,5 +3,7 @@
 from moeplace.planning.hardware import Hardware
 from moeplace.planning.planner import plan
 from moeplace.planning.plans import Plan, RunRecord
+from moeplace.planning.rates import Rates
+from moeplace.planning.speed import Speed, estimate_speed
 
-__all__ = ["Hardware", "Plan", "RunRecord", "plan"]
+__all__ = ["Hardware", "Plan", "Rates", "RunRecord", "Speed", "estimate_speed", "plan"]

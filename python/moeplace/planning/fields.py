@@ -44,7 +44,7 @@ class Allocation:
     """Some of a tier's memory."""
 
     tier: Tier
-    content: Literal["weights", "mtp", "kv_cache", "experts", "staging", "rounding"]
+    content: Literal["weights", "lookup_tables", "mtp", "kv_cache", "experts", "staging", "rounding"]
     bytes: int
 
 
@@ -57,9 +57,18 @@ class Reason:
     detail: str
 
 
+@dataclass(frozen=True)
+class HubModel:
+    """Where a model is on the Hugging Face Hub. `path` is that of its GGUF file or its folder."""
+
+    repository: str
+    revision: str | None
+    path: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanFields:
-    """A plan's values, from which each engine's flags follow."""
+    """A plan's values."""
 
     model: str | None
     shape: ModelShape
@@ -83,6 +92,13 @@ class PlanFields:
     host_bytes: int
     allocations: tuple[Allocation, ...]
     explanation: tuple[Reason, ...]
+    engine: Literal["transformers", "mlx", "llama.cpp", "sglang", "vllm", "trtllm"] | None = None
+    """None in a plan of the first release, where `runtime` alone says it."""
+    hub: HubModel | None = None
+    resident_layers: int = 0
+    """The last MoE layers whose experts stay on the device, with no copy on the host."""
+    settings: tuple[tuple[str, str | None], ...] = ()
+    """Flags of the engine that do not follow from the other fields."""
 
     @property
     def compute_tier(self) -> Tier:

@@ -38,9 +38,11 @@ def free_bytes(root: Path = Path("/")) -> int | None:
     rooms = [] if available is None else [available * 1024]
     for folder, files in _cgroups(root):
         limits = [_read(folder / name).strip() for name in files.limits]
-        limit = min((int(text) for text in limits if text.isdecimal()), default=_NO_LIMIT)
+        stat = _numbers(_read(folder / "memory.stat"))
+        # In version 1, this shows the limit of a parent that the container cannot see.
+        inherited = stat.get("hierarchical_memory_limit", _NO_LIMIT)
+        limit = min([inherited, *(int(text) for text in limits if text.isdecimal())])
         if limit < _NO_LIMIT:
-            stat = _numbers(_read(folder / "memory.stat"))
             used = int(_read(folder / files.usage) or 0)
             used -= sum(stat.get(key, 0) for key in files.file_cache)
             rooms.append(max(limit - max(used, 0), 0))

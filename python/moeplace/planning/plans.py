@@ -3,13 +3,14 @@
 import json
 from dataclasses import asdict, dataclass
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from moeplace import _native
-from moeplace._native import ExpertPool, RuntimeType, WorkerType
-from moeplace.planning import engines
+from moeplace._native import ExpertPool, PlanError, RuntimeType, WorkerType
 from moeplace.planning.fields import (
     Allocation,
     ExpertCache,
+    HubModel,
     ModelShape,
     Offload,
     PlanFields,
@@ -29,10 +30,12 @@ class Plan(PlanFields):
 
         When the plan drafts, the pool's last layers are the MTP layers.
         """
-        tier = self.compute_tier if tier is None else tier
+        if tier is None:
+            is_on_cpu = self.engine == "llama.cpp" and self.residency != "fully_resident"
+            tier = "host" if is_on_cpu else self.compute_tier
         if tier not in ("device", "host"):
             raise ValueError(f"tier must be 'device' or 'host', got {tier!r}")
-        if self.offload:
+        if self.offload and self.runtime:
             raise ValueError(f"this plan has no pool: {self.runtime} offloads fixed weights")
         if not self.bytes_of("experts", tier) and tier != self.compute_tier:
             raise ValueError(f"this plan keeps no experts on the {tier}")
@@ -43,16 +46,31 @@ class Plan(PlanFields):
         return ExpertPool(layers, experts, slots=slots, **keywords)
 
     def launch_args(self) -> list[str]:
-        """The runtime's flags for offload, memory, role and drafting."""
-        return engines.launch_args(self)
+        """The engine's flags for offload, memory, role and drafting."""
+        return _native.launch_args(self.to_json())
 
     def launch_command(self) -> list[str]:
-        """The whole command, for `subprocess` or `shlex.join`. An unknown model is "MODEL"."""
-        return engines.launch_command(self)
+        """The whole command, for `subprocess` or `shlex.join`. An unknown model is "MODEL".
+
+        Raises `PlanError`, with what would work, if moeplace cannot run the model.
+        """
+        return _native.launch_command(self.to_json())
 
     def worker_spec(self, url: str) -> dict[str, Any]:
         """The body of `POST /workers` that registers this worker with an SMG gateway."""
-        return engines.worker_spec(self, url)
+        if self.runtime is None:
+            raise PlanError("this plan has no runtime: plan with runtime= sglang, vllm or trtllm")
+        if not isinstance(url, str):
+            raise TypeError(f"url must be a str, got {type(url).__name__}")
+        if not all(urlsplit(url)[:2]):
+            raise ValueError(f"url needs a scheme and a host, as in http://gpu1:8000; got {url!r}")
+        spec: dict[str, Any] = {"url": url, "worker_type": str(self.worker)}
+        spec["runtime_type"] = str(self.runtime)
+        if model := self.hub.repository if self.hub else self.model:
+            spec["models"] = [{"id": model}]
+        if (self.runtime, self.worker) == (RuntimeType.Sglang, WorkerType.Prefill):
+            spec["bootstrap_port"] = _native.SGLANG_BOOTSTRAP_PORT
+        return spec
 
     def to_json(self) -> str:
         return _native.checked_plan(json.dumps(asdict(self)))
@@ -70,11 +88,12 @@ class Plan(PlanFields):
             fields[name] = fields[name] and record(**fields[name])
         for name, item in (("allocations", Allocation), ("explanation", Reason)):
             fields[name] = tuple(item(**entry) for entry in fields[name])
-        return cls(**fields)
+        return cls(**fields | {"settings": tuple(map(tuple, fields["settings"]))})
 
 
 _RECORDS: dict[str, type] = {
     "shape": ModelShape,
+    "hub": HubModel,
     "hardware": Hardware,
     "expert_cache": ExpertCache,
     "offload": Offload,

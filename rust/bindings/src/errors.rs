@@ -19,6 +19,13 @@ pyo3::create_exception!(
     "A file of a checkpoint cannot be used."
 );
 
+pyo3::create_exception!(
+    moeplace._native,
+    DenseModelError,
+    CheckpointError,
+    "A model is sound, but has no routed experts."
+);
+
 #[cold]
 #[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
 pub fn refused(error: PlacementError) -> PyErr {
@@ -32,7 +39,12 @@ pub fn refused(error: PlacementError) -> PyErr {
 
 #[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
 pub fn bad_file(error: checkpoint::CheckpointError) -> PyErr {
-    CheckpointError::new_err(error.to_string())
+    let message = error.to_string();
+    if error.is_dense() {
+        DenseModelError::new_err(message)
+    } else {
+        CheckpointError::new_err(message)
+    }
 }
 
 pub fn bad_request(error: RequestError) -> PyErr {

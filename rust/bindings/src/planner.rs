@@ -1,6 +1,7 @@
 //! The planner. Requests, plans and run records cross as JSON, which is also how users store them.
 
-use moeplace_core::planner::{self as core, Plan, RunRecord, Versioned};
+use moeplace_core::config::WireEnum;
+use moeplace_core::planner::{self as core, EngineName, Plan, RunRecord, Versioned};
 use moeplace_core::size::Size;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -24,7 +25,12 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(checked_run_record, module)?)?;
     module.add_function(wrap_pyfunction!(planned_slots, module)?)?;
     module.add_function(wrap_pyfunction!(cache_bytes, module)?)?;
-    module.add_function(wrap_pyfunction!(memory_cap, module)?)?;
+    module.add("SGLANG_BOOTSTRAP_PORT", core::SGLANG_BOOTSTRAP_PORT)?;
+    module.add_function(wrap_pyfunction!(engine_name, module)?)?;
+    module.add_function(wrap_pyfunction!(launch_args, module)?)?;
+    module.add_function(wrap_pyfunction!(launch_command, module)?)?;
+    module.add_function(wrap_pyfunction!(planned_caches, module)?)?;
+    module.add_function(wrap_pyfunction!(planned_speed, module)?)?;
     module.add_function(wrap_pyfunction!(typed_size, module)?)?;
     module.add_function(wrap_pyfunction!(format_size, module)?)
 }
@@ -81,21 +87,52 @@ fn typed_size(count: u64) -> String {
 /// The slots where the model computes, and those of a host tier or 0, for weights of the `held` sizes.
 #[pyfunction]
 fn planned_slots(plan: &str, held: &ModelProfile, is_on_gpu: bool) -> PyResult<(u64, u64)> {
-    Plan::from_json(plan)
-        .map_err(value_error)?
-        .slots_for(&held.sizes, is_on_gpu)
-        .map_err(value_error)
+    parsed(plan)?.slots_for(&held.sizes, is_on_gpu).map_err(value_error)
 }
 
-/// The cap on weights under which planning arrives at a plan again.
+fn parsed(plan: &str) -> PyResult<Plan> {
+    Plan::from_json(plan).map_err(value_error)
+}
+
+#[allow(clippy::needless_pass_by_value, reason = "it is made for map_err")]
+fn no_plan(cause: core::PlanError) -> PyErr {
+    PlanError::new_err(cause.to_string())
+}
+
+/// The usual name of the engine that is called `name`, if there is one.
 #[pyfunction]
-fn memory_cap(plan: &str) -> PyResult<u64> {
-    Ok(Plan::from_json(plan).map_err(value_error)?.memory_cap())
+fn engine_name(name: &str) -> Option<&'static str> {
+    EngineName::parse(name).ok().map(WireEnum::wire_name)
+}
+
+/// The flags of a plan's engine.
+#[pyfunction]
+fn launch_args(plan: &str) -> PyResult<Vec<String>> {
+    parsed(plan)?.launch_args().map_err(no_plan)
+}
+
+/// The command that follows a plan.
+#[pyfunction]
+fn launch_command(plan: &str) -> PyResult<Vec<String>> {
+    parsed(plan)?.launch_command().map_err(no_plan)
+}
+
+/// The caches that a plan's experts pass through, as JSON.
+#[pyfunction]
+fn planned_caches(plan: &str, profile: &ModelProfile) -> PyResult<String> {
+    serde_json::to_string(&parsed(plan)?.caches(&profile.sizes)).map_err(value_error)
+}
+
+/// From the JSON of a machine's rates and of a trace's misses, or null, to that of a plan's speed.
+#[pyfunction]
+fn planned_speed(plan: &str, profile: &ModelProfile, inputs: &str) -> PyResult<String> {
+    let (rates, misses) = serde_json::from_str(inputs).map_err(value_error)?;
+    let speed = parsed(plan)?.speed(&profile.sizes, rates, misses).map_err(no_plan)?;
+    serde_json::to_string(&speed).map_err(value_error)
 }
 
 /// What a plan for the CPU leaves the experts of a host with `free_bytes`.
 #[pyfunction]
 fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64> {
-    core::cache_bytes(&profile.sizes, None, free_bytes)
-        .map_err(|cause| PlanError::new_err(cause.to_string()))
+    core::cache_bytes(&profile.sizes, None, free_bytes).map_err(no_plan)
 }

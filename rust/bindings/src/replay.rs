@@ -56,6 +56,12 @@ impl SimulationResult {
         self.0.unplaced
     }
 
+    /// Misses that a lower tier did not hold either.
+    #[getter]
+    fn _lower_misses(&self) -> u64 {
+        self.0.lower_misses
+    }
+
     /// Loads for each decode token.
     #[getter]
     fn loads_per_token(&self) -> f64 {
@@ -172,12 +178,17 @@ fn replay(
     );
     let keywords = keywords.copy()?;
     let yardstick = take_yardstick(&keywords)?;
+    let lower_slots: Option<usize> =
+        keywords.call_method1("pop", ("_lower_slots", py.None()))?.extract()?;
     // Going through the class leaves one reader of its keywords.
     let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(&keywords))?;
     let settings = model.cast::<ExpertPool>()?.get().lock(py).pool.settings().clone();
     drop(model);
 
     let mut replay = py.detach(|| Replay::new(trace?, settings, yardstick)).map_err(refused)?;
+    if let Some(slots) = lower_slots {
+        replay = replay.above(slots).map_err(refused)?;
+    }
     let mut stretch = || {
         let start = Instant::now();
         loop {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+pub(crate) const MIB: u64 = 1 << 20;
+pub(crate) const GIB: u64 = 1 << 30;
+
 /// Shows itself in binary units, to four digits.
 #[derive(Clone, Copy, Debug)]
 pub struct Size(pub u64);

@@ -179,11 +179,11 @@ impl Loader {
     }
 }
 
-/// Has the kernel read the mapped files at these `addresses`, but for the experts that are served.
+/// Has the kernel read the mapped files at these `addresses`, but for what stays on disk.
 /// Left to page faults, it would also read the experts around each weight.
 fn read_ahead(addresses: &Range<usize>) {
     let mut skipped: Vec<_> =
-        registry::entries().iter().flat_map(|entry| entry.model.served_ranges()).collect();
+        registry::entries().iter().flat_map(|entry| entry.model.unread_ranges()).collect();
     skipped.retain(|range| range.start < addresses.end && addresses.start < range.end);
     skipped.push(addresses.end..addresses.end);
     let page = page_size();

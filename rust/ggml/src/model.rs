@@ -80,6 +80,8 @@ impl Model {
             stacks.insert(mappings[shard].addresses.start + offset as usize, stack);
             parts[layer].push(part);
         }
+        let tables = checkpoint.lookup_tables().filter(|table| in_host.contains_key(&table.name));
+        other_bytes -= tables.map(|table| table.bytes).sum::<u64>();
         let Some(last_layer) = parts.iter().rposition(|parts| !parts.is_empty()) else {
             return Ok(None);
         };
@@ -120,13 +122,20 @@ impl Model {
         }))
     }
 
-    /// The addresses of the tensors that are served, in order.
-    pub fn served_ranges(&self) -> Vec<Range<usize>> {
+    /// The addresses of what stays on disk until it is needed, in order: the experts that are
+    /// served, and lookup tables.
+    pub fn unread_ranges(&self) -> Vec<Range<usize>> {
         let experts = self.checkpoint.profile().num_experts;
+        let tables = self.checkpoint.lookup_tables().map(|table| {
+            let (shard, offset) = table.position();
+            let start = self.mappings[shard].addresses.start + offset as usize;
+            start..start + table.bytes as usize
+        });
         let mut ranges: Vec<_> = self
             .stacks
             .iter()
             .map(|(&start, stack)| start..start + stack.bytes * experts)
+            .chain(tables)
             .collect();
         ranges.sort_unstable_by_key(|range| range.start);
         ranges

@@ -3,6 +3,7 @@
 mod describe;
 mod pending;
 mod profile;
+mod remote;
 mod views;
 
 use std::num::NonZeroUsize;
@@ -24,21 +25,24 @@ pub use views::dtype;
 
 use crate::arguments::{count, index, integers, shared_array, value_error};
 use crate::arrays::{self, SlotBuffer};
-use crate::errors::{CheckpointError, bad_file, bad_request};
+use crate::errors::{CheckpointError, DenseModelError, bad_file, bad_request};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("CheckpointError", module.py().get_type::<CheckpointError>())?;
+    module.add("DenseModelError", module.py().get_type::<DenseModelError>())?;
     module.add_class::<Checkpoint>()?;
     module.add_class::<CacheStats>()?;
     module.add_class::<ExpertPart>()?;
-    profile::register(module)?;
+    module.add_class::<ModelProfile>()?;
+    remote::register(module)?;
     module.add_class::<PendingRead>()?;
     module.add_class::<ShardCache>()
 }
 
 /// A model's experts, straight from its safetensors or GGUF files.
 ///
-/// `path` is a folder, an index, or any one of the files. Opening reads only headers. `top_k` is for
+/// `path` is a folder, an index, any one of the files, or a model on the Hub, which is downloaded.
+/// Opening reads only headers. `top_k` is for
 /// weights that have no `config.json` beside them. A layer is an index into `profile.moe_layers`.
 /// Within a slot, an expert's parts go in order of name, after any that `part_order` names.
 #[pyclass(module = "moeplace", frozen, weakref)]
@@ -57,10 +61,9 @@ impl Checkpoint {
         signature = (path, *, max_cached_shards=None, top_k=None, part_order=Vec::new()),
         text_signature = "(path, *, max_cached_shards=4, top_k=None, part_order=())"
     )]
-    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
     fn new(
-        py: Python<'_>,
-        path: PathBuf,
+        path: &Bound<'_, PyAny>,
         max_cached_shards: Option<&Bound<'_, PyAny>>,
         top_k: Option<&Bound<'_, PyAny>>,
         part_order: Vec<String>,
@@ -71,15 +74,19 @@ impl Checkpoint {
         let shards = NonZeroUsize::new(shards)
             .ok_or_else(|| value_error("max_cached_shards must be at least 1, got 0"))?;
         let top_k = top_k.map(|top_k| count("top_k", top_k)).transpose()?;
+        let py = path.py();
+        let path: PathBuf =
+            remote::ask_hub("local_copy", path)?.as_ref().unwrap_or(path).extract()?;
         let opened =
             py.detach(|| core::Checkpoint::open(&path, shards, top_k)).map_err(bad_file)?;
+        profile::warn_of_missing_tensors(py, &path, opened.profile())?;
         Ok(Self(Arc::new(opened.with_part_order(&part_order).map_err(bad_request)?)))
     }
 
     /// The model's layers, experts and sizes.
     #[getter]
     fn profile(&self) -> ModelProfile {
-        ModelProfile::local(self.0.profile().clone(), self.0.path())
+        ModelProfile::local(self.0.profile().clone(), Some(self.0.entry()))
     }
 
     /// The LRU cache of open shards.

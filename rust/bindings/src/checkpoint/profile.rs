@@ -1,28 +1,32 @@
-//! `ModelProfile`, and what `moeplace.hub` needs to make one from files that are elsewhere.
+//! `ModelProfile`.
 
-use std::collections::BTreeSet;
+use std::ffi::CString;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use moeplace_core::checkpoint::{self as core, FileStart};
-use moeplace_core::model;
+use moeplace_core::config::WireEnum;
+use moeplace_core::model::{self, Doubt};
+use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::PyDict;
 
+use super::remote::ask_hub;
 use crate::arguments::{value_error, wrong_type};
 use crate::errors::bad_file;
 
-/// The Python function that is tried for a source that is not a path here.
-static REMOTE_LOADER: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<ModelProfile>()?;
-    module.add_function(wrap_pyfunction!(set_remote_loader, module)?)?;
-    module.add_function(wrap_pyfunction!(choose_files, module)?)?;
-    module.add_function(wrap_pyfunction!(header_goes_on, module)?)?;
-    module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
+/// Other doubts are about the sizes alone, and are left to a plan's explanation.
+pub fn warn_of_missing_tensors(
+    py: Python<'_>,
+    path: &Path,
+    profile: &model::ModelProfile,
+) -> PyResult<()> {
+    let mut missing =
+        profile.warnings.iter().filter(|warning| warning.code == Doubt::TensorsMissing);
+    missing.try_for_each(|warning| {
+        let text =
+            CString::new(format!("{}: {}", path.display(), warning.detail).replace('\0', ""))?;
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &text, 1)
+    })
 }
 
 /// A model's layers, and how many bytes they take. Profiles compare by all but their `name`.
@@ -31,7 +35,7 @@ pub struct ModelProfile {
     pub sizes: model::ModelProfile,
     /// The model's path, or its id on the Hub; `None` if it came from a configuration alone.
     #[pyo3(get)]
-    name: Option<String>,
+    pub name: Option<String>,
 }
 
 impl PartialEq for ModelProfile {
@@ -47,16 +51,9 @@ impl Hash for ModelProfile {
 }
 
 impl ModelProfile {
-    /// The profile of what is at `path`. Engines take a GGUF file, or else a folder.
-    pub fn local(sizes: model::ModelProfile, path: &Path) -> Self {
-        let is_folder = path.is_dir();
-        let is_gguf = sizes.storage == model::Storage::Gguf
-            && path.extension().is_none_or(|end| end != "json");
-        let path = std::path::absolute(path).ok().filter(|_| !sizes.estimated);
-        let model = path
-            .as_deref()
-            .and_then(|path| if is_folder || is_gguf { Some(path) } else { path.parent() });
-        Self { name: model.map(|path| path.to_string_lossy().into_owned()), sizes }
+    /// `entry` is the path that engines take for the model.
+    pub fn local(sizes: model::ModelProfile, entry: Option<&Path>) -> Self {
+        Self { name: entry.map(|path| path.to_string_lossy().into_owned()), sizes }
     }
 }
 
@@ -134,22 +131,42 @@ impl ModelProfile {
         self.sizes.estimated
     }
 
+    /// How the experts are stored: "numbered" or "stacked" in safetensors, or "gguf".
+    #[getter]
+    fn storage(&self) -> &'static str {
+        self.sizes.storage.wire_name()
+    }
+
+    /// The format of a quantised safetensors model's experts, such as "fp8" or "mlx".
+    #[getter]
+    fn quantization(&self) -> Option<&'static str> {
+        self.sizes.quantization.map(WireEnum::wire_name)
+    }
+
+    /// Experts that return their input, and need no slot. Their ids follow those of the real ones.
+    #[getter]
+    fn identity_experts(&self) -> usize {
+        self.sizes.identity_experts
+    }
+
+    /// What may be wrong with these figures.
+    #[getter]
+    fn warnings(&self) -> Vec<&str> {
+        self.sizes.warnings.iter().map(|warning| warning.detail.as_str()).collect()
+    }
+
     /// The profile of a local checkpoint, of a model on the Hub, or of a bare `config.json`, which
     /// gives an estimate. It never reads weights.
     #[staticmethod]
     fn load<'py>(source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let (py, expected) = (source.py(), "a path, or a model's id on the Hub");
         let path: PathBuf = source.extract().map_err(|_| wrong_type("source", expected, source))?;
-        if source.is_instance_of::<PyString>()
-            && !path.exists()
-            && let Some(loader) = REMOTE_LOADER.get(py)
-            && let profile = loader.bind(py).call1((source,))?
-            && !profile.is_none()
-        {
+        if let Some(profile) = ask_hub("load_profile", source)? {
             return Ok(profile);
         }
-        let sizes = py.detach(|| model::ModelProfile::load(&path)).map_err(bad_file)?;
-        Ok(Bound::new(py, Self::local(sizes, &path))?.into_any())
+        let (sizes, entry) = py.detach(|| model::ModelProfile::load(&path)).map_err(bad_file)?;
+        warn_of_missing_tensors(py, &path, &sizes)?;
+        Ok(Bound::new(py, Self::local(sizes, entry.as_deref()))?.into_any())
     }
 
     /// Every field by name, as plain values.
@@ -199,38 +216,4 @@ impl ModelProfile {
             "<ModelProfile: {layers} MoE layers, top-{top_k} of {num_experts}, {about}{total_bytes} bytes>"
         )
     }
-}
-
-/// Names the function that `ModelProfile.load` tries for text that is no path here. It returns a
-/// profile, or `None` to have the text taken as a path after all.
-#[pyfunction]
-fn set_remote_loader(loader: &Bound<'_, PyAny>) {
-    REMOTE_LOADER.get_or_init(loader.py(), || loader.clone().unbind());
-}
-
-/// Of a `model`'s files, the names of its index, or else of all its shards.
-#[pyfunction]
-fn choose_files(model: &str, names: BTreeSet<String>) -> PyResult<Vec<String>> {
-    core::choose_files(model.as_ref(), names).map_err(bad_file)
-}
-
-/// Whether the header of a file of `size` bytes is longer than this `start` of it.
-#[pyfunction]
-fn header_goes_on(size: u64, start: &[u8]) -> bool {
-    FileStart { name: "".as_ref(), len: size, bytes: start }.is_too_short()
-}
-
-/// A profile from a `config.json` and, for each file, its name, size and first bytes.
-#[pyfunction]
-#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
-fn profile_from_headers(
-    name: String,
-    config: Option<&[u8]>,
-    files: Vec<(PathBuf, u64, PyBackedBytes)>,
-) -> PyResult<ModelProfile> {
-    let starts: Vec<_> =
-        files.iter().map(|(name, len, bytes)| FileStart { name, len: *len, bytes }).collect();
-    let sizes =
-        model::ModelProfile::from_headers(name.as_ref(), config, &starts).map_err(bad_file)?;
-    Ok(ModelProfile { sizes, name: Some(name) })
 }

@@ -1,15 +1,16 @@
 //! All tensors of a checkpoint's files, by name.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use super::error::{CheckpointError, InFile};
 use super::format::Header;
 use super::locate::{Files, Index};
+use super::naming::{self, Numbered};
 use super::shard::Shard;
 use super::tensor::Tensor;
-use crate::model::{Fault, Hints, fail};
+use crate::model::{Doubt, Fault, Hints, Warning, fail, listed};
 
 pub(super) struct Catalog {
     /// Sorted by name; no two have the same.
@@ -23,13 +24,58 @@ impl Catalog {
     pub fn read(files: &Files) -> Result<(Self, Vec<Arc<Shard>>), CheckpointError> {
         let index =
             |path: &&Path| Shard::index(path).map(|(shard, header)| (Arc::new(shard), header));
-        let paths: Vec<_> = files.shards.iter().map(AsRef::as_ref).collect();
-        let (shards, headers) = paths.iter().map(index).collect::<Result<_, _>>()?;
-        let catalog = Self::merge(&paths, headers, || files.config_hints())?;
+        let mut paths: Vec<&Path> = files.shards.iter().map(AsRef::as_ref).collect();
+        let mut read = paths.iter().map(index).collect::<Result<Vec<_>, _>>()?;
+        // Files that are numbered alike but have the same tensors are versions, not shards.
+        if let Some(given) = files.guessed_from {
+            let own: HashSet<_> = read[given].1.tensors.iter().map(|tensor| &tensor.name).collect();
+            let all = read.iter().flat_map(|(_, header)| &header.tensors);
+            if all.filter(|tensor| own.contains(&tensor.name)).count() > own.len() {
+                (paths, read) = (vec![paths[given]], vec![read.swap_remove(given)]);
+            }
+        }
+        let (shards, headers) = read.into_iter().unzip();
+        let mut catalog = Self::merge(&paths, headers, || files.config_hints())?;
         if let Some(index) = &files.index {
-            check_index(files, index, &catalog.tensors).in_file(&index.path)?;
+            catalog.check_index(index, &paths).in_file(&index.path)?;
         }
         Ok((catalog, shards))
+    }
+
+    /// Checks the `index` against the tensors of the files at `paths`. A model runs without its MTP
+    /// layers and its encoders, which people often leave out, so their absence is only a warning.
+    pub fn check_index(&mut self, index: &Index, paths: &[&Path]) -> Result<(), Fault> {
+        let mut places = HashMap::new();
+        for Tensor { name, shard, .. } in &self.tensors {
+            let actual = paths[*shard];
+            let Some(file) = index.weight_map.get(name) else {
+                fail!("it does not list tensor {name:?}, which is in {}", actual.display());
+            };
+            if places.entry(file).or_insert_with(|| index.path.with_file_name(file)) != actual {
+                fail!("it puts tensor {name:?} in {file:?}, but that is in {}", actual.display());
+            }
+        }
+        if index.weight_map.len() == self.tensors.len() {
+            return Ok(());
+        }
+        let listed_only =
+            index.weight_map.iter().filter(|(name, _)| find(&self.tensors, name).is_none());
+        let mut absent: Vec<_> = listed_only.collect();
+        absent.sort_unstable();
+        let is_extra_layer = |name| {
+            let layer = Numbered::parse(name).zip(self.hints.main_layers);
+            layer.is_some_and(|(layer, layers)| layer.number >= layers)
+        };
+        if let Some((name, file)) =
+            absent.iter().find(|(name, _)| !naming::is_optional(name) && !is_extra_layer(name))
+        {
+            fail!("it puts tensor {name:?} in {file:?}, which does not have it");
+        }
+        let names = listed(absent.iter().map(|(name, _)| name));
+        let detail =
+            format!("the index lists tensors that no shard has, and that are left out: {names}");
+        self.hints.warnings.push(Warning { code: Doubt::TensorsMissing, detail });
+        Ok(())
     }
 
     /// Joins the `headers` of the files at `paths`. GGUF files bring hints of their own.
@@ -38,7 +84,7 @@ impl Catalog {
         headers: Vec<Header>,
         config_hints: impl FnOnce() -> Result<Hints, CheckpointError>,
     ) -> Result<Self, CheckpointError> {
-        let (mut tensors, mut hints) = (Vec::new(), None);
+        let (mut tensors, mut hints, mut unknown_types) = (Vec::new(), None, BTreeSet::new());
         for (shard, header) in headers.into_iter().enumerate() {
             if let Some(count) =
                 header.split_count.filter(|&count| count.max(1) != paths.len() as u64)
@@ -48,6 +94,7 @@ impl Catalog {
                 );
                 return Err(CheckpointError::new(paths[shard], cause));
             }
+            unknown_types.extend(header.unknown_types);
             tensors.extend(header.tensors.into_iter().map(|tensor| Tensor { shard, ..tensor }));
             hints = hints.or(header.hints);
         }
@@ -61,31 +108,20 @@ impl Catalog {
             );
             return Err(CheckpointError::new(paths[second.shard], cause));
         }
-        Ok(Self { tensors, is_gguf: hints.is_some(), hints: hints.map_or_else(config_hints, Ok)? })
+        let (is_gguf, mut hints) = (hints.is_some(), hints.map_or_else(config_hints, Ok)?);
+        if !unknown_types.is_empty() {
+            let ids = listed(unknown_types);
+            let detail = format!(
+                "only a fork or a newer build of llama.cpp loads it, as it has these unknown ggml \
+                types: {ids}. Their sizes are taken from the offsets"
+            );
+            hints.warnings.push(Warning { code: Doubt::UnknownTensorTypes, detail });
+        }
+        Ok(Self { tensors, hints, is_gguf })
     }
 }
 
 /// The tensor called `name`, among `tensors` that are sorted by name.
 pub(super) fn find<'a>(tensors: &'a [Tensor], name: &str) -> Option<&'a Tensor> {
     tensors.binary_search_by(|tensor| tensor.name.as_str().cmp(name)).ok().map(|at| &tensors[at])
-}
-
-fn check_index(files: &Files, index: &Index, tensors: &[Tensor]) -> Result<(), Fault> {
-    let mut paths = HashMap::new();
-    for Tensor { name, shard, .. } in tensors {
-        let actual = &files.shards[*shard];
-        let Some(file) = index.weight_map.get(name) else {
-            fail!("it does not list tensor {name:?}, which is in {}", actual.display());
-        };
-        if paths.entry(file).or_insert_with(|| files.folder.join(file)) != actual {
-            fail!("it puts tensor {name:?} in {file:?}, but that is in {}", actual.display());
-        }
-    }
-    if index.weight_map.len() > tensors.len()
-        && let Some((name, file)) =
-            index.weight_map.iter().filter(|(name, _)| find(tensors, name).is_none()).min()
-    {
-        fail!("it puts tensor {name:?} in {file:?}, which does not have it");
-    }
-    Ok(())
 }

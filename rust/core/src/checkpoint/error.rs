@@ -3,17 +3,25 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use crate::model::{Dense, Fault};
+
 /// A file that cannot serve as part of a checkpoint, and the cause.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub struct CheckpointError {
     path: PathBuf,
     cause: String,
+    is_dense: bool,
 }
 
 impl CheckpointError {
     pub(crate) fn new(path: &Path, cause: impl Display) -> Self {
-        Self { path: path.to_owned(), cause: cause.to_string() }
+        Self { path: path.to_owned(), cause: cause.to_string(), is_dense: false }
+    }
+
+    /// Whether the model is sound, but has no routed experts.
+    pub fn is_dense(&self) -> bool {
+        self.is_dense
     }
 }
 
@@ -22,8 +30,11 @@ pub(super) trait InFile<T> {
     fn in_file(self, path: &Path) -> Result<T, CheckpointError>;
 }
 
-impl<T, E: Display> InFile<T> for Result<T, E> {
+impl<T, E: Into<Fault>> InFile<T> for Result<T, E> {
     fn in_file(self, path: &Path) -> Result<T, CheckpointError> {
-        self.map_err(|cause| CheckpointError::new(path, cause))
+        self.map_err(E::into).map_err(|cause| CheckpointError {
+            is_dense: cause.is::<Dense>(),
+            ..CheckpointError::new(path, cause)
+        })
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::naming::{self, Numbered};
 use super::tensor::Tensor;
-use crate::model::{Encoding, Fault, Hints, PART_ALIGNMENT, fail};
+use crate::model::{Encoding, Fault, Hints, MIN_LOOKUP_BYTES, PART_ALIGNMENT, dense, fail};
 use crate::placement::MAX_EXPERTS;
 
 /// One weight, scale or bias of each expert in a layer.
@@ -110,16 +110,25 @@ impl Experts {
             fail!("it claims an absurd {count} experts in a layer");
         }
         let (mut layers, mut layer_totals) = (BTreeMap::new(), BTreeMap::new());
+        let (is_lookup, mut misfit) = (lookup_test(tensors), None);
         for (number, layer) in main {
-            layer_totals.insert(number, total(layer.iter().map(|&(index, _)| &tensors[index])));
+            let own = layer.iter().map(|&(index, _)| &tensors[index]);
+            layer_totals.insert(number, total(own.filter(|tensor| !is_lookup(tensor))));
             let parts =
                 parts(tensors, layer, count).map_err(|fault| format!("layer {number}: {fault}"))?;
+            misfit = misfit.or_else(|| Some((number, left_over(tensors, layer, &parts)?)));
             if !parts.is_empty() {
                 layers.insert(number, laid_out(parts));
             }
         }
         if layers.is_empty() {
-            return Err(explain_none(tensors).into());
+            return Err(explain_none(tensors));
+        }
+        if let Some((number, Tensor { name, shape, .. })) = misfit {
+            fail!(
+                "layer {number}: tensor {name:?} of shape {shape:?} seems to hold routed experts, but \
+                it is neither one expert's nor a stack of {count}"
+            );
         }
         Ok(Self { count, layers, layer_totals, mtp: Mtp::measure(tensors, &mtp_layers, count) })
     }
@@ -146,6 +155,31 @@ impl Mtp {
 fn parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<Vec<Part>, Fault> {
     let numbered = numbered_parts(tensors, layer, count)?;
     if numbered.is_empty() { stacked_parts(tensors, layer, count) } else { Ok(numbered) }
+}
+
+/// A matrix among a layer's experts that is none of their `parts`.
+fn left_over<'a>(tensors: &'a [Tensor], layer: &Layer<'_>, parts: &[Part]) -> Option<&'a Tensor> {
+    let is_numbered = parts.iter().any(|part| !part.is_stacked());
+    let is_left = |&&(index, name): &&(usize, &str)| {
+        let Tensor { shape, encoding, .. } = &tensors[index];
+        let is_taken = if is_numbered {
+            Numbered::parse(name).is_some()
+        } else {
+            parts.iter().any(|part| part.locate(0).0 == index)
+        };
+        !is_taken
+            && naming::is_expert_weight(name)
+            && (shape.len() > 1 || *encoding == Encoding::UNKNOWN)
+    };
+    layer.iter().find(is_left).map(|&(index, _)| &tensors[index])
+}
+
+/// What tells the lookup tables among `tensors`. A table may be stored in many pieces.
+pub(super) fn lookup_test(tensors: &[Tensor]) -> impl Fn(&Tensor) -> bool + use<> {
+    let is_table =
+        |tensor: &Tensor| naming::is_table(&tensor.name) && !naming::is_mtp(&tensor.name);
+    let are_large = total(tensors.iter().filter(|tensor| is_table(tensor))) > MIN_LOOKUP_BYTES;
+    move |tensor| are_large && is_table(tensor)
 }
 
 /// How many experts a layer seems to have, where no configuration says.
@@ -266,7 +300,7 @@ pub(super) fn slot_end(part: &Part) -> u64 {
     (part.offset + part.bytes).next_multiple_of(PART_ALIGNMENT)
 }
 
-fn explain_none(tensors: &[Tensor]) -> String {
+fn explain_none(tensors: &[Tensor]) -> Fault {
     const SHOWN: usize = 16;
     let patterns: BTreeSet<_> =
         tensors.iter().map(|tensor| naming::pattern(&tensor.name)).collect();
@@ -275,5 +309,8 @@ fn explain_none(tensors: &[Tensor]) -> String {
     let cause =
         if moe.is_empty() { "it seems to be a dense model" } else { "their layout is unknown" };
     let rest = if patterns.len() > SHOWN { " and more" } else { "" };
-    format!("no routed experts were found: {cause}. Its tensors are named like {names:?}{rest}")
+    let message = format!(
+        "no routed experts were found: {cause}. Its tensors are named like {names:?}{rest}"
+    );
+    if moe.is_empty() { dense(message) } else { message.into() }
 }

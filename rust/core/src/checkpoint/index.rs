@@ -18,6 +18,7 @@ use crate::model::ModelProfile;
 pub struct Checkpoint {
     /// As it was given, but absolute.
     path: PathBuf,
+    entry: PathBuf,
     profile: ModelProfile,
     /// Sorted by name.
     tensors: Vec<Tensor>,
@@ -44,12 +45,7 @@ impl Checkpoint {
     pub fn from_shards(shards: Vec<PathBuf>) -> Result<Self, CheckpointError> {
         let path = shards.first().cloned().unwrap_or_default();
         let count = NonZeroUsize::new(shards.len()).ok_or("there is no file").in_file(&path)?;
-        Self::read_headers(
-            &path,
-            &locate::Files { folder: path.clone(), shards, index: None },
-            count,
-            None,
-        )
+        Self::read_headers(&path, &locate::Files::of(path.clone(), shards), count, None)
     }
 
     fn read_headers(
@@ -59,12 +55,13 @@ impl Checkpoint {
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
         let (catalog, shards) = Catalog::read(files)?;
+        let entry = files.entry(catalog.is_gguf);
         let (profile, layouts) = measure(&catalog, top_k).in_file(path)?;
         let tensors = catalog.tensors;
         let cache = Arc::new(ShardCache::new(shards, max_cached_shards.get()));
         let path = std::path::absolute(path).in_file(path)?;
         let (part_order, readers) = (Vec::new(), PerProcess::default());
-        Ok(Self { path, profile, tensors, layouts, part_order, cache, readers })
+        Ok(Self { path, entry, profile, tensors, layouts, part_order, cache, readers })
     }
 
     /// Puts the parts with these `names` first in every slot, in this order. The size of a slot stays.
@@ -90,6 +87,17 @@ impl Checkpoint {
     /// What was opened.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// What engines take for this model: its first GGUF file, or else its folder.
+    pub fn entry(&self) -> &Path {
+        &self.entry
+    }
+
+    /// The tensors of its lookup tables, which are better left on disk.
+    pub fn lookup_tables(&self) -> impl Iterator<Item = &Tensor> {
+        let is_lookup = experts::lookup_test(&self.tensors);
+        self.tensors.iter().filter(move |tensor| is_lookup(tensor))
     }
 
     /// The model's sizes.

@@ -6,20 +6,43 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::error::{CheckpointError, InFile};
 use super::format::{describe_foreign, is_lfs_pointer};
-use crate::model::{Fault, fail};
+use crate::model::{Fault, QUANTIZATION_FILES, add_quantization_file, fail};
 
 const MOST_BYTES: u64 = 200 << 20;
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Fault> {
-    parse(&text(&bytes(path)?)?)
+    parse_bytes(&bytes(path)?)
 }
 
-pub(super) fn read_config(path: &Path) -> Result<Value, Fault> {
-    parse_config(&bytes(path)?)
+pub(super) fn parse_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
+    parse(&text(bytes)?)
 }
 
-pub(super) fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
+/// The configuration at `path`, with what a quantiser has left beside it.
+pub(super) fn read_config(path: &Path) -> Result<Value, CheckpointError> {
+    config_from(path, |file| (file == path || file.exists()).then(|| bytes(file)).transpose())
+}
+
+/// The same, through a function that gives a file's bytes, or `None` if it is absent.
+pub(super) fn config_from(
+    path: &Path,
+    bytes: impl Fn(&Path) -> Result<Option<Vec<u8>>, Fault>,
+) -> Result<Value, CheckpointError> {
+    let read = |path: &Path| {
+        bytes(path).and_then(|bytes| bytes.as_deref().map(parse_config).transpose()).in_file(path)
+    };
+    let mut config = read(path)?.unwrap_or_default();
+    for (name, method) in QUANTIZATION_FILES {
+        if let Some(file) = read(&path.with_file_name(name))? {
+            add_quantization_file(&mut config, method, file);
+        }
+    }
+    Ok(config)
+}
+
+fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
     // Python writes these words, which JSON lacks. No key that is read here can hold one.
     let words = ["-Infinity", "Infinity", "NaN"];
     parse(&words.iter().fold(text(bytes)?, |text, word| text.replace(word, "null")))

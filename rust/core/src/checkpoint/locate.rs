@@ -1,7 +1,6 @@
 //! From the path that a user gives to the files of a checkpoint.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
@@ -9,32 +8,61 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::error::{CheckpointError, InFile};
-use super::format::{PICKLE, is_lfs_pointer};
-use super::json;
+use super::file_names::{INDEX, entry_among, fellow_shards, has_extension, split_names};
+use super::format::is_lfs_pointer;
 use super::shard::open_regular;
+use super::{json, naming};
 use crate::model::{Fault, Hints, fail};
-
-const INDEX: &str = "model.safetensors.index.json";
 
 /// The files of a checkpoint. Links are not resolved: in a Hub cache they lead out of the folder.
 pub(super) struct Files {
     pub folder: PathBuf,
     pub shards: Vec<PathBuf>,
     pub index: Option<Index>,
+    /// If only their names say that the shards belong together: the one that was asked for.
+    pub guessed_from: Option<usize>,
 }
 
+#[derive(Deserialize)]
 pub(super) struct Index {
+    #[serde(skip)]
     pub path: PathBuf,
     /// By tensor name: its file, within the folder.
     pub weight_map: HashMap<String, String>,
 }
 
+impl Index {
+    /// The names of its shards, each with whether the model runs without it.
+    pub fn shards(&self) -> Result<BTreeMap<&str, bool>, Fault> {
+        let mut shards = BTreeMap::new();
+        for (tensor, file) in &self.weight_map {
+            let is_optional = shards.entry(file.as_str()).or_insert(true);
+            *is_optional = *is_optional && naming::is_optional(tensor);
+        }
+        let stays_inside =
+            |part: Component<'_>| matches!(part, Component::Normal(_) | Component::CurDir);
+        match shards.keys().find(|name| !Path::new(name).components().all(stays_inside)) {
+            Some(name) => fail!("it names the shard {name:?}, which is outside its folder"),
+            None => Ok(shards),
+        }
+    }
+}
+
 impl Files {
+    pub fn of(folder: PathBuf, shards: Vec<PathBuf>) -> Self {
+        Self { folder, shards, index: None, guessed_from: None }
+    }
+
     /// Finds the checkpoint that `path` is, holds, or is a shard of.
     pub fn find(path: &Path) -> Result<Self, CheckpointError> {
         let path = &std::path::absolute(path).in_file(path)?;
         if fs::metadata(path).in_file(path)?.is_dir() {
-            return Self::find(&entry_in(path).in_file(path)?);
+            if let Some(snapshot) = snapshot_in(path) {
+                return Self::find(&snapshot);
+            }
+            let entry = names_in(path).and_then(entry_among).in_file(path)?;
+            // A folder is one model, so versions in it are an error.
+            return Ok(Self { guessed_from: None, ..Self::find(&path.join(entry))? });
         }
         let folder = path.parent().unwrap_or(path).to_owned();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -44,34 +72,39 @@ impl Files {
         if has_extension(path, "json") {
             return Self::from_index(folder, path).in_file(path);
         }
-        let Some(names) = split_names(&name) else {
-            return Ok(Self { folder, shards: vec![path.clone()], index: None });
+        let names = match split_names(&name) {
+            None if has_extension(path, "safetensors") => {
+                fellow_shards(&name, &names_in(&folder).unwrap_or_default())
+            }
+            names => names.unwrap_or_default(),
         };
+        if names.is_empty() {
+            return Ok(Self::of(folder, vec![path.clone()]));
+        }
         if has_extension(path, "safetensors") && folder.join(INDEX).exists() {
             let indexed = Self::find(&folder.join(INDEX))?;
             if indexed.shards.contains(path) {
                 return Ok(indexed);
             }
         }
+        let given = names.iter().position(|other| *other == name);
         let shards = names.into_iter().map(|name| folder.join(name)).collect();
-        Ok(Self { folder, shards, index: None })
+        let guessed_from = given.filter(|_| split_names(&name).is_none());
+        Ok(Self { guessed_from, ..Self::of(folder, shards) })
     }
 
     fn from_index(folder: PathBuf, path: &Path) -> Result<Self, Fault> {
-        #[derive(Deserialize)]
-        struct Json {
-            weight_map: HashMap<String, String>,
-        }
-        let Json { weight_map } = json::read(path)?;
-        let mut shards = Vec::new();
-        for name in weight_map.values().collect::<BTreeSet<_>>() {
-            let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-            if !Path::new(name).components().all(stays_inside) {
-                fail!("it names the shard {name:?}, which is outside its folder");
-            }
-            shards.push(folder.join(name));
-        }
-        Ok(Self { folder, shards, index: Some(Index { path: path.to_owned(), weight_map }) })
+        let index = Index { path: path.to_owned(), ..json::read(path)? };
+        let shards = index.shards()?.into_iter().filter_map(|(name, is_optional)| {
+            Some(folder.join(name)).filter(|path| !is_optional || path.exists())
+        });
+        let shards = shards.collect();
+        Ok(Self { index: Some(index), ..Self::of(folder, shards) })
+    }
+
+    /// What engines take for the model: its first GGUF file, or else its folder.
+    pub fn entry(&self, is_gguf: bool) -> PathBuf {
+        self.shards.first().filter(|_| is_gguf).unwrap_or(&self.folder).clone()
     }
 
     /// What the folder's `config.json` says, if there is one.
@@ -80,7 +113,7 @@ impl Files {
         if !path.exists() {
             return Ok(Hints::default());
         }
-        Ok(Hints::from_config(&json::read_config(&path).in_file(&path)?))
+        Ok(Hints::from_config(&json::read_config(&path)?))
     }
 }
 
@@ -115,72 +148,7 @@ fn snapshot_in(folder: &Path) -> Option<PathBuf> {
     is_hash.then(|| folder.join("snapshots").join(revision))
 }
 
-/// The one file or folder inside `folder` that stands for its checkpoint.
-fn entry_in(folder: &Path) -> Result<PathBuf, Fault> {
-    if let Some(snapshot) = snapshot_in(folder) {
-        return Ok(snapshot);
-    }
-    let mut names = BTreeSet::new();
-    for entry in fs::read_dir(folder)? {
-        names.insert(entry?.file_name().to_string_lossy().into_owned());
-    }
-    Ok(folder.join(entry_among(names)?))
-}
-
-/// Of the files of a `model` that is elsewhere, the names of its index, or else of all its shards.
-pub fn choose_files(model: &Path, names: BTreeSet<String>) -> Result<Vec<String>, CheckpointError> {
-    let entry = entry_among(names).in_file(model)?;
-    Ok(split_names(&entry).unwrap_or_else(|| vec![entry]))
-}
-
-fn entry_among(mut names: BTreeSet<String>) -> Result<String, Fault> {
-    // Hidden files include the `._name` copies that macOS leaves on other file systems.
-    names.retain(|name| {
-        !name.starts_with('.') && !name.contains("mmproj") && !name.starts_with("adapter")
-    });
-    if let Some(usual) = [INDEX, "model.safetensors"].iter().find(|&&name| names.contains(name)) {
-        return Ok((*usual).to_owned());
-    }
-    for ending in [".safetensors.index.json", ".safetensors", ".gguf"] {
-        let mut models: Vec<_> =
-            names.iter().filter(|name| name.to_lowercase().ends_with(ending)).collect();
-        models.dedup_by_key(|name| {
-            split_parts(name).map_or((name.as_str(), 0), |(stem, count, _)| (stem, count))
-        });
-        match models[..] {
-            [] => {}
-            [only] => return Ok(only.clone()),
-            _ => fail!("it holds several checkpoints, so give the path of one: {models:?}"),
-        }
-    }
-    let is_pickle =
-        |name: &&String| ["bin", "pt", "pth"].iter().any(|end| has_extension(Path::new(name), end));
-    match names.iter().find(is_pickle) {
-        Some(name) => fail!("it has only {name:?}; if those are the weights, {PICKLE}"),
-        None => fail!("it holds no .safetensors or .gguf file"),
-    }
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().and_then(OsStr::to_str).is_some_and(|own| own.eq_ignore_ascii_case(extension))
-}
-
-/// The stem, count and extension of a name like `stem-00002-of-00005.gguf`.
-fn split_parts(name: &str) -> Option<(&str, u16, &str)> {
-    let (rest, extension) = name.rsplit_once('.')?;
-    let (rest, count) = rest.rsplit_once("-of-")?;
-    let (stem, number) = rest.rsplit_once('-')?;
-    let is_number =
-        |digits: &str| digits.len() == 5 && digits.bytes().all(|byte| byte.is_ascii_digit());
-    let count =
-        count.parse().ok().filter(|&total| total > 0 && is_number(count) && is_number(number))?;
-    Some((stem, count, extension))
-}
-
-/// The names of all shards, if `name` is that of one.
-fn split_names(name: &str) -> Option<Vec<String>> {
-    let (stem, count, extension) = split_parts(name)?;
-    Some(
-        (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.{extension}")).collect(),
-    )
+fn names_in(folder: &Path) -> Result<BTreeSet<String>, Fault> {
+    let entries = fs::read_dir(folder)?;
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }

@@ -2,7 +2,8 @@
 
 use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
-use crate::model::{Fault, MOST_LAYERS, ModelProfile, Storage, fail};
+use super::naming;
+use crate::model::{Doubt, Fault, MOST_LAYERS, ModelProfile, Storage, Warning, fail, listed};
 
 /// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k`
 /// stands in for what the files do not say.
@@ -33,6 +34,23 @@ pub(super) fn measure(
         true => Storage::Stacked,
         false => Storage::Numbered,
     };
+    let size_of = |is_one: &dyn Fn(&str) -> bool| {
+        experts::total(tensors.iter().filter(|tensor| is_one(&tensor.name)))
+    };
+    let is_lookup = experts::lookup_test(tensors);
+    let lookup_bytes = experts::total(tensors.iter().filter(|tensor| is_lookup(tensor)));
+    let (embeddings, head) = (size_of(&naming::is_embedding), size_of(&naming::is_head));
+
+    // GGUF's metadata does not say which layers are dense.
+    let absent =
+        hints.moe_layers.iter().filter(|layer| !is_gguf && !layer_totals.contains_key(layer));
+    let absent = Some(listed(absent)).filter(|layers| !layers.is_empty()).map(|layers| Warning {
+        code: Doubt::TensorsMissing,
+        detail: format!(
+            "the sizes are of a part of the model: the files have no tensor of these layers of its \
+            configuration: {layers}"
+        ),
+    });
     let profile = ModelProfile {
         moe_layers,
         num_experts: count,
@@ -49,6 +67,13 @@ pub(super) fn measure(
         max_context_tokens: hints.max_context_tokens,
         storage,
         estimated: false,
+        embedding_bytes: embeddings.saturating_add(size_of(&naming::is_table) - lookup_bytes),
+        head_bytes: if head > 0 { head } else { embeddings },
+        lookup_bytes,
+        identity_experts: hints.identity_experts,
+        model_type: hints.model_type.clone(),
+        quantization: hints.quantization,
+        warnings: hints.warnings.iter().cloned().chain(absent).collect(),
     };
     profile.check()?;
     Ok((profile, layouts))

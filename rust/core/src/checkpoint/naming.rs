@@ -49,6 +49,14 @@ pub(super) fn is_moe(name: &str) -> bool {
     mentions(name, &["expert", "exps", "moe"])
 }
 
+/// A weight of routed experts by its name, rather than one of their scales, or their router.
+pub(super) fn is_expert_weight(name: &str) -> bool {
+    let is_inside = within_experts(name).is_some() || mentions(name, &["_exps", "switch_mlp"]);
+    is_inside
+        && !is_not_routed(name)
+        && !mentions(name, &["scale", "bias", "norm", "g_idx", "lora"])
+}
+
 /// What follows the `experts` module in `name`, if it is inside one.
 pub(super) fn within_experts(name: &str) -> Option<&str> {
     name.strip_prefix("experts.").or_else(|| Some(name.split_once(".experts.")?.1))
@@ -66,4 +74,46 @@ pub(super) fn stem(weight: &str) -> &str {
 pub(super) fn pattern(name: &str) -> String {
     let general = |segment| if Numbered::parse(segment).is_some() { "N" } else { segment };
     name.split('.').map(general).collect::<Vec<_>>().join(".")
+}
+
+/// A part that a model generates text without.
+pub(super) fn is_optional(name: &str) -> bool {
+    is_mtp(name) || is_of_a_tower(name)
+}
+
+/// A part of an encoder of images or sound.
+fn is_of_a_tower(name: &str) -> bool {
+    Numbered::parse(name)
+        .map_or(name, |layer| layer.before)
+        .split('.')
+        .any(|segment| ["vision", "visual", "audio"].iter().any(|word| segment.starts_with(word)))
+}
+
+/// A table that is indexed by a token, or by an n-gram, and whose rows go straight into a layer.
+pub(super) fn is_table(name: &str) -> bool {
+    mentions(name, &["per_layer_token_embd", "tokens_per_layer", "ngram_embed", "engram.embed"])
+}
+
+/// The input embeddings, or their scales.
+pub(super) fn is_embedding(name: &str) -> bool {
+    let modules = ["token_embd", "embed_tokens", "tok_embeddings", "word_embeddings", "embeddings"];
+    is_outside_layers(name) && name.split('.').any(|segment| modules.contains(&segment))
+}
+
+/// The output head, or its scales.
+pub(super) fn is_head(name: &str) -> bool {
+    is_outside_layers(name)
+        && name.split('.').any(|segment| matches!(segment, "lm_head" | "output"))
+}
+
+fn is_outside_layers(name: &str) -> bool {
+    Numbered::parse(name).is_none() && !is_mtp(name) && !is_of_a_tower(name)
+}
+
+/// `name` with each run of digits replaced by `#`.
+pub(super) fn without_digits(name: &str) -> String {
+    let mut chars: Vec<_> =
+        name.chars().map(|c| if c.is_ascii_digit() { '#' } else { c }).collect();
+    chars.dedup_by(|a, b| (*a, *b) == ('#', '#'));
+    chars.into_iter().collect()
 }

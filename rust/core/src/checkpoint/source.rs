@@ -1,14 +1,17 @@
 //! A model's profile from what there is of it: its files, the starts of them, or its configuration.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::catalog::Catalog;
 use super::error::{CheckpointError, InFile};
+use super::file_names::INDEX;
 use super::format::read_header;
+use super::locate::Index;
 use super::measure::measure;
 use super::{json, locate};
-use crate::model::{Hints, ModelProfile, estimate};
+use crate::model::{Hints, ModelProfile, QUANTIZATION_FILES, estimate};
 
 /// The first bytes of a file that is elsewhere.
 #[derive(Clone, Copy)]
@@ -32,41 +35,74 @@ impl FileStart<'_> {
 }
 
 impl ModelProfile {
-    /// The exact profile of a local checkpoint; or if `path` has a configuration but not the weights,
-    /// an estimate.
-    pub fn load(path: &Path) -> Result<Self, CheckpointError> {
-        let exact = locate::Files::find(path)
-            .and_then(|files| Catalog::read(&files))
-            .map(|(catalog, _)| measure(&catalog, None).in_file(path));
-        match exact {
-            Ok(profile) => profile.map(|(profile, _)| profile),
+    /// The exact profile of a local checkpoint, and [what engines take for it](super::Checkpoint::entry);
+    /// or if `path` has a configuration but not the weights, an estimate.
+    pub fn load(path: &Path) -> Result<(Self, Option<PathBuf>), CheckpointError> {
+        let found =
+            locate::Files::find(path).and_then(|files| Ok((Catalog::read(&files)?.0, files)));
+        match found {
+            Ok((catalog, files)) => {
+                Ok((measure(&catalog, None).in_file(path)?.0, Some(files.entry(catalog.is_gguf))))
+            }
             Err(error) => {
                 let config = locate::bare_config(path).ok_or(error)?;
-                json::read_config(&config).and_then(|json| estimate(&json)).in_file(&config)
+                Ok((estimate(&json::read_config(&config)?).in_file(&config)?, None))
             }
         }
     }
+}
 
-    /// The profile of the model called `name`, from its `config.json` and the `starts` of its files.
-    /// With no files, it is an estimate.
-    pub fn from_headers(
-        name: &Path,
-        config: Option<&[u8]>,
-        starts: &[FileStart<'_>],
-    ) -> Result<Self, CheckpointError> {
-        let config =
-            config.map(json::parse_config).transpose().in_file(&name.join("config.json"))?;
-        if let (Some(config), []) = (&config, starts) {
-            return estimate(config).in_file(name);
+/// The small files of a model that is elsewhere.
+pub struct RemoteModel {
+    /// For messages.
+    pub name: PathBuf,
+    /// Those of [`Self::small_files`] that it has, by name.
+    pub files: HashMap<String, Vec<u8>>,
+}
+
+impl RemoteModel {
+    /// The names of the files that describe a model.
+    pub fn small_files() -> Vec<&'static str> {
+        ["config.json", INDEX].into_iter().chain(QUANTIZATION_FILES.map(|(name, _)| name)).collect()
+    }
+
+    /// A model of which only the `index` is known.
+    pub fn with_index(name: PathBuf, index: Vec<u8>) -> Self {
+        Self { name, files: HashMap::from([(INDEX.to_owned(), index)]) }
+    }
+
+    fn index(&self) -> Result<Option<Index>, CheckpointError> {
+        let (path, bytes) = (self.name.join(INDEX), self.files.get(INDEX));
+        let index = bytes.map(|bytes| json::parse_bytes(bytes)).transpose().in_file(&path)?;
+        Ok(index.map(|index| Index { path, ..index }))
+    }
+
+    /// The shards that its index names, each with whether the model runs without it.
+    pub fn shards(&self) -> Result<Vec<(String, bool)>, CheckpointError> {
+        let Some(index) = self.index()? else { return Ok(Vec::new()) };
+        let shards = index.shards().in_file(&index.path)?;
+        Ok(shards.into_iter().map(|(name, is_optional)| (name.to_owned(), is_optional)).collect())
+    }
+
+    /// Its profile, from the `starts` of its shards, whose names are within its own. With none, it
+    /// is an estimate.
+    pub fn profile(&self, starts: &[FileStart<'_>]) -> Result<ModelProfile, CheckpointError> {
+        let config = json::config_from(&self.name.join("config.json"), |path| {
+            Ok(path.file_name().and_then(|name| self.files.get(name.to_str()?)).cloned())
+        })?;
+        if starts.is_empty() {
+            return estimate(&config).in_file(&self.name);
         }
         let header = |file: &FileStart<'_>| {
             read_header(&mut Cursor::new(file.bytes), file.len).in_file(file.name)
         };
         let headers = starts.iter().map(header).collect::<Result<_, _>>()?;
         let names: Vec<_> = starts.iter().map(|file| file.name).collect();
-        let hints = || Ok(config.as_ref().map(Hints::from_config).unwrap_or_default());
-        let (profile, _) = measure(&Catalog::merge(&names, headers, hints)?, None).in_file(name)?;
-        Ok(profile)
+        let mut catalog = Catalog::merge(&names, headers, || Ok(Hints::from_config(&config)))?;
+        if let Some(index) = self.index()? {
+            catalog.check_index(&index, &names).in_file(&index.path)?;
+        }
+        Ok(measure(&catalog, None).in_file(&self.name)?.0)
     }
 }
 

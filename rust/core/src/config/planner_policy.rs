@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-const GIB: u64 = 1 << 30;
+use crate::size::GIB;
+
 const USIZE_MAX: u64 = usize::MAX as u64;
 
 /// Why a planner policy was refused.

@@ -1,5 +1,7 @@
 //! How values are stored.
 
+use crate::config::wire_enum;
+
 /// Parts start at multiples of this within a slot: enough for any dtype and vector instruction.
 pub(crate) const PART_ALIGNMENT: u64 = 64;
 
@@ -16,11 +18,40 @@ pub struct Encoding {
 }
 
 impl Encoding {
+    /// A ggml type that a fork has added. Its values are bytes to moeplace.
+    pub(crate) const UNKNOWN: Self = Self::plain("unknown", "uint8", 1);
+
     pub(crate) const fn plain(name: &'static str, dtype: &'static str, bytes: u64) -> Self {
         Self { name, dtype, block_values: 1, block_bytes: bytes }
     }
 
     pub(crate) const fn packed(name: &'static str, block_values: u64, block_bytes: u64) -> Self {
         Self { name, dtype: "uint8", block_values, block_bytes }
+    }
+}
+
+wire_enum! {
+    /// How the routed experts of a quantised safetensors checkpoint are stored.
+    Quantization as "quantization" {
+        /// They are left as they were; only other weights are quantised.
+        OtherWeightsOnly = "other_weights_only",
+        /// FP8 with a scale for each block or row, and activations that are scaled on the fly.
+        Fp8 = "fp8",
+        /// FP8 with one scale for a tensor, or with fixed scales for activations.
+        Fp8PerTensor = "fp8_per_tensor",
+        /// FP8 with a power of two for every 32 values.
+        Mxfp8 = "mxfp8",
+        /// FP4 with a power of two for every 32 values.
+        Mxfp4 = "mxfp4",
+        /// FP4 with an FP8 scale for every 16 values.
+        Nvfp4 = "nvfp4",
+        /// Integers, as AWQ, GPTQ and compressed-tensors write them.
+        Integer = "integer",
+        /// Any format of bitsandbytes.
+        Bitsandbytes = "bitsandbytes",
+        /// Any format of MLX.
+        Mlx = "mlx",
+        /// None of these.
+        Unknown = "unknown",
     }
 }

@@ -4,10 +4,15 @@ mod config;
 mod encoding;
 mod fault;
 mod profile;
+mod warning;
 
-pub(crate) use config::{Hints, estimate};
-pub use encoding::Encoding;
+pub(crate) use config::{
+    Hints, QUANTIZATION_FILES, add_quantization_file, estimate, is_in_transformers,
+};
 pub(crate) use encoding::PART_ALIGNMENT;
-pub(crate) use fault::{Fault, fail};
-pub(crate) use profile::MOST_LAYERS;
+pub use encoding::{Encoding, Quantization};
+pub(crate) use fault::{Dense, Fault, dense, fail};
 pub use profile::{KvLayer, ModelProfile, ProfileError, Storage};
+pub(crate) use profile::{MIN_LOOKUP_BYTES, MOST_LAYERS};
+pub(crate) use warning::listed;
+pub use warning::{Doubt, Warning};

@@ -1,13 +1,19 @@
 //! The sizes that matter for placing a model's experts and planning its memory.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
+use super::{Quantization, Warning};
+use crate::config::wire_enum;
 use crate::placement::MAX_EXPERTS;
 
 /// Far more than any model has. It keeps a damaged count from filling memory.
 pub(crate) const MOST_LAYERS: usize = 1 << 16;
 /// The same for bytes. Sums of a few such sizes do not overflow.
 const MOST_BYTES: u64 = 1 << 60;
+/// A table of embeddings is a lookup table from this size up, at which llama.cpp leaves it on disk.
+pub(crate) const MIN_LOOKUP_BYTES: u64 = 4 << 30;
 
 /// A model's layers, and how many bytes they take.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,7 +41,7 @@ pub struct ModelProfile {
     pub mtp_bytes: u64,
     /// For each MTP layer that has routed experts: the size of one.
     pub mtp_expert_bytes: Vec<u64>,
-    /// What each layer caches of a request. Empty if that is unknown.
+    /// What each layer caches of a request, then any second caches. Empty if that is unknown.
     pub kv_layers: Vec<KvLayer>,
     /// The longest request that the model takes.
     pub max_context_tokens: Option<u64>,
@@ -43,6 +49,28 @@ pub struct ModelProfile {
     pub storage: Storage,
     /// Whether the sizes come from a configuration, rather than from the tensors' headers.
     pub estimated: bool,
+    /// The size of the input embeddings, of which a token reads one row.
+    #[serde(default)]
+    pub embedding_bytes: u64,
+    /// The size of the output head, also if it is the embeddings' own tensor.
+    #[serde(default)]
+    pub head_bytes: u64,
+    /// The size of very large tables, such as of n-grams, of which a token reads a few rows. They
+    /// count as part of no layer.
+    #[serde(default)]
+    pub lookup_bytes: u64,
+    /// Experts that return their input. Their ids follow those of the real ones.
+    #[serde(default)]
+    pub identity_experts: usize,
+    /// As `config.json` or GGUF names it.
+    #[serde(default)]
+    pub model_type: Option<String>,
+    /// `None` for GGUF, and for a model that is not quantised.
+    #[serde(default)]
+    pub quantization: Option<Quantization>,
+    /// What may be wrong with these figures.
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
 }
 
 /// What one layer caches of a request.
@@ -57,16 +85,16 @@ pub struct KvLayer {
     pub state_bytes: u64,
 }
 
-/// How a checkpoint holds its experts. Some engines can offload only some of these.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Storage {
-    /// Safetensors, with tensors for each expert.
-    Numbered,
-    /// Safetensors, with all of a layer's experts in one tensor.
-    Stacked,
-    /// GGUF.
-    Gguf,
+wire_enum! {
+    /// How a checkpoint holds its experts. Some engines can offload only some of these.
+    Storage as "storage" {
+        /// Safetensors, with tensors for each expert.
+        Numbered = "numbered",
+        /// Safetensors, with all of a layer's experts in one tensor.
+        Stacked = "stacked",
+        /// GGUF.
+        Gguf = "gguf",
+    }
 }
 
 /// A profile whose fields contradict each other.
@@ -109,7 +137,7 @@ impl ModelProfile {
             "mtp_bytes is less than the MTP layers' experts".into()
         } else if sum(&self.expert_bytes) * *num_experts as u128
             + sum(&self.layer_bytes)
-            + u128::from(self.mtp_bytes)
+            + sum(&[self.mtp_bytes, self.lookup_bytes])
             > (*total_bytes).into()
         {
             format!("total_bytes is {total_bytes}, less than the layers and their experts")
@@ -122,6 +150,46 @@ impl ModelProfile {
     /// The size of all routed experts, without those of MTP layers.
     pub fn routed_bytes(&self) -> u64 {
         self.expert_bytes.iter().sum::<u64>() * self.num_experts as u64
+    }
+
+    /// The size of the routed experts of some MoE layers, which are counted from 0.
+    pub(crate) fn routed_bytes_in(&self, layers: Range<usize>) -> u64 {
+        self.expert_bytes[layers].iter().sum::<u64>() * self.num_experts as u64
+    }
+
+    /// What one token reads of the routed experts of some MoE layers.
+    pub(crate) fn token_bytes_in(&self, layers: Range<usize>) -> u64 {
+        self.expert_bytes[layers].iter().sum::<u64>() * self.top_k as u64
+    }
+
+    /// What one token reads of all weights.
+    pub(crate) fn token_bytes(&self) -> u64 {
+        let experts = self.token_bytes_in(0..self.moe_layers.len());
+        experts + self.layer_bytes.iter().sum::<u64>() + self.head_bytes.min(self.total_bytes)
+    }
+
+    pub(crate) fn is_of_type(&self, model_type: &str) -> bool {
+        self.model_type.as_deref() == Some(model_type)
+    }
+
+    /// With routed experts that are `factor` times as large.
+    pub(crate) fn with_experts_scaled(&self, factor: f64) -> Self {
+        let scale = |bytes: u64| (bytes as f64 * factor) as u64;
+        let expert_bytes = self.expert_bytes.iter().copied().map(scale).collect();
+        let mut scaled = Self { expert_bytes, slot_bytes: scale(self.slot_bytes), ..self.clone() };
+        scaled.total_bytes = self.total_bytes - self.routed_bytes() + scaled.routed_bytes();
+        scaled
+    }
+
+    /// With layers that are `factor` times as large, as a quantisation would leave them.
+    pub(crate) fn scaled(&self, factor: f64) -> Self {
+        let mut scaled = self.with_experts_scaled(factor);
+        for bytes in &mut scaled.layer_bytes {
+            scaled.total_bytes -= *bytes;
+            *bytes = (*bytes as f64 * factor) as u64;
+            scaled.total_bytes += *bytes;
+        }
+        scaled
     }
 
     /// The largest run of this many `layers`, without their routed experts.
@@ -141,16 +209,18 @@ impl ModelProfile {
             mtp_layers: 0,
             mtp_bytes: 0,
             mtp_expert_bytes: Vec::new(),
+            lookup_bytes: 0,
             ..self.clone()
         };
         held.check().map(|()| held)
     }
 
-    /// The size of what is in no layer: embeddings, the output head, an image encoder.
+    /// The size of what is in no layer and no lookup table: embeddings, the head, an image encoder.
     pub fn outside_bytes(&self) -> u64 {
         self.total_bytes
             - self.routed_bytes()
             - self.layer_bytes.iter().sum::<u64>()
             - self.mtp_bytes
+            - self.lookup_bytes
     }
 }

@@ -1,16 +1,19 @@
 //! Why there is no plan.
 
-use crate::config::RuntimeType;
+use super::EngineName;
 
 /// Why there is no plan, or one cannot be followed.
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
     /// The request is for something that the runtime cannot do with any amount of memory.
     #[error("{0}")]
-    Impossible(&'static str),
+    Impossible(String),
+    /// A plan was asked for flags that its engine does not have.
+    #[error("this plan's engine takes no flags: plan with runtime= one of sglang, vllm, trtllm")]
+    NoFlags,
     /// An engine was given a plan for another one.
-    #[error("the plan is for {0}; make one with runtime=None")]
-    OtherRuntime(RuntimeType),
+    #[error("the plan is for {0}; make one for this engine, with runtime=None")]
+    OtherEngine(EngineName),
     /// An engine was given a plan for another model.
     #[error(
         "the plan is for another model: its MoE layers, experts and top-k are {planned:?}, not {actual:?}"

@@ -1,6 +1,6 @@
 //! Learning from earlier runs.
 
-use super::{Budgets, Job, Layout, ModelShape, RunRecord, Usage};
+use super::{Hardware, Job, Layout, ModelShape, RunRecord};
 
 /// An earlier layout, and how the runs like it went.
 pub(super) struct Prior {
@@ -21,7 +21,7 @@ pub(super) fn fastest(job: &Job<'_>) -> Option<Prior> {
     let judge = |group: &Vec<&RunRecord>| {
         // A layout is costed afresh: the context, and so the KV cache, may have changed.
         let mut layouts = group.iter().rev().map(|run| run.plan.layout);
-        let layout = layouts.find(|layout| Usage::of(job, layout).fits(job.budgets))?;
+        let layout = layouts.find(|layout| job.usage(layout).fits(job.budgets))?;
         let mut rates: Vec<_> =
             group.iter().map(|run| run.generated_tokens as f64 / run.decode_seconds).collect();
         rates.sort_by(f64::total_cmp);
@@ -37,12 +37,13 @@ pub(super) fn fastest(job: &Job<'_>) -> Option<Prior> {
 /// Whether a `run` was long enough, and of the same job on the same kind of machine.
 fn counts(job: &Job<'_>, run: &RunRecord) -> bool {
     let (then, now) = (&run.plan, job.request);
-    let kind = |budgets| std::mem::discriminant::<Budgets>(&budgets);
+    let kind =
+        |machine: &Hardware| (machine.device_free_bytes != Some(0)).then_some(machine.unified);
     let names = then.hardware.device_name.as_ref().zip(now.hardware.device_name.as_ref());
-    run.generated_tokens >= now.policy.minimum_feedback_tokens as u64
-        && (then.shape, then.runtime, then.worker)
-            == (ModelShape::of(job.profile), now.runtime, now.worker)
-        && kind(Budgets::new(&then.hardware, &now.policy)) == kind(job.budgets)
+    run.generated_tokens >= job.policy.minimum_feedback_tokens as u64
+        && (then.shape, then.engine_name(), then.worker)
+            == (ModelShape::of(job.profile), job.engine, now.worker)
+        && kind(&then.hardware) == kind(&now.hardware)
         && names.is_none_or(|(then, now)| then == now)
         && then.layout.draft_tokens <= job.wanted_draft_tokens()
 }

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{AutomaticPlannerPolicy, wire_enum};
+use super::engines::Engine;
+use super::{Request, headroom};
+use crate::config::wire_enum;
+use crate::size::GIB;
 
 /// The machine that a plan is for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +21,28 @@ pub struct Hardware {
     pub device_total_bytes: Option<u64>,
     /// It keeps the runs of different accelerators apart.
     pub device_name: Option<String>,
+}
+
+impl Hardware {
+    /// A machine without an accelerator.
+    pub fn cpu(host_free_bytes: Option<u64>) -> Self {
+        Self { device_free_bytes: Some(0), host_free_bytes, ..Self::default() }
+    }
+
+    /// What is free in a `tier`, if that is known.
+    pub(super) fn free_bytes(&self, tier: Tier) -> Option<u64> {
+        let (device, host) = (self.device_free_bytes, self.host_free_bytes);
+        match tier {
+            _ if self.unified && device != Some(0) => device.into_iter().chain(host).min(),
+            Tier::Device => device,
+            Tier::Host => host,
+        }
+    }
+
+    /// Whether the device has as much memory as an H100.
+    pub(super) fn has_large_device(&self) -> bool {
+        self.device_total_bytes.or(self.device_free_bytes).is_some_and(|bytes| bytes >= 70 * GIB)
+    }
 }
 
 wire_enum! {
@@ -43,20 +68,20 @@ pub(super) enum Budgets {
 }
 
 impl Budgets {
-    pub fn new(hardware: &Hardware, policy: &AutomaticPlannerPolicy) -> Self {
-        let kept = 100 - policy.memory_headroom_percent;
-        let budget =
-            |free: Option<u64>, fallback| free.map_or(fallback, |free| percent(free, kept).max(1));
-        let Hardware { device_free_bytes: device, host_free_bytes: host, unified, .. } = *hardware;
+    pub fn new(request: &Request, engine: &dyn Engine) -> Self {
+        let (hardware, policy) = (&request.hardware, request.policy.unwrap_or_default());
+        let budget = |tier, computes, fallback| match (request.memory, hardware.free_bytes(tier)) {
+            (Some(cap), _) if computes => cap.max(1),
+            (_, Some(free)) => headroom::budget(request, engine, tier, computes, free),
+            (_, None) => fallback,
+        };
         let host_fallback = policy.host_memory_fallback_bytes;
-        match device {
-            Some(0) => Self::Host(budget(host, host_fallback)),
-            _ if unified => {
-                Self::Unified(budget(device.into_iter().chain(host).min(), host_fallback))
-            }
+        match hardware.device_free_bytes {
+            Some(0) => Self::Host(budget(Tier::Host, true, host_fallback)),
+            _ if hardware.unified => Self::Unified(budget(Tier::Device, true, host_fallback)),
             _ => Self::Separate {
-                device: budget(device, policy.device_memory_fallback_bytes),
-                host: budget(host, host_fallback),
+                device: budget(Tier::Device, true, policy.device_memory_fallback_bytes),
+                host: budget(Tier::Host, false, host_fallback),
             },
         }
     }

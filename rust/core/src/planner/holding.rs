@@ -1,39 +1,15 @@
 //! Plans for an engine that says how much it holds: under a cap, and as numbers of slots.
 
-use super::hardware::percent;
-use super::{Content, Hardware, ModelShape, Plan, PlanError, Request, Tier};
+use super::{Content, EngineName, Job, ModelShape, Plan, PlanError, Tier};
 use crate::config::AutomaticPlannerPolicy;
 use crate::model::ModelProfile;
 
-/// The job whose budget, where the model computes, is just `cap`, and all for weights.
-pub(super) fn capped(
-    profile: &ModelProfile,
-    request: &Request,
-    cap: u64,
-) -> (ModelProfile, Request) {
-    let Hardware { device_free_bytes, host_free_bytes, unified, .. } = request.hardware;
-    let hardware = if device_free_bytes == Some(0) {
-        Hardware { device_free_bytes, host_free_bytes: Some(cap), ..Hardware::default() }
-    } else {
-        // The cap takes no headroom, but the host still does.
-        let kept = 100 - request.policy.memory_headroom_percent;
-        let host_free_bytes = host_free_bytes.map(|free| percent(free, kept));
-        Hardware {
-            device_free_bytes: Some(cap.max(1)),
-            host_free_bytes,
-            unified,
-            ..Hardware::default()
-        }
-    };
-    let policy = AutomaticPlannerPolicy { memory_headroom_percent: 0, ..request.policy };
-    let request = Request { hardware, policy, memory: None, ..request.clone() };
-    (ModelProfile { kv_layers: Vec::new(), ..profile.clone() }, request)
-}
-
-/// The `error` of a [`capped`] job, in terms of the cap if that is what falls short.
-pub(super) fn blame_cap(mut error: PlanError, request: &Request, cap: u64) -> PlanError {
-    if let PlanError::TooLittleMemory { message, device_bytes, host_bytes } = &mut error {
-        let has_device = request.hardware.device_free_bytes != Some(0);
+/// An `error` in terms of the request's cap on weights, if that is what falls short.
+pub(super) fn blame_cap(mut error: PlanError, job: &Job<'_>) -> PlanError {
+    if let PlanError::TooLittleMemory { message, device_bytes, host_bytes } = &mut error
+        && let Some(cap) = job.request.memory
+    {
+        let has_device = job.budgets.compute_tier() == Tier::Device;
         if let missing @ 1.. = *if has_device { device_bytes } else { host_bytes } {
             *message = crate::size::too_small("memory", cap.max(1) + missing);
         }
@@ -47,8 +23,31 @@ impl Plan {
         if self.device_budget_bytes > 0 { Tier::Device } else { Tier::Host }
     }
 
+    /// Where cached experts are computed with.
+    pub fn cache_tier(&self) -> Tier {
+        let is_on_cpu =
+            self.engine == Some(EngineName::Llama) && self.layout.expert_cache.is_some();
+        if is_on_cpu { Tier::Host } else { self.compute_tier() }
+    }
+
+    /// All weights in host memory, with the buffers that they are read through.
+    pub fn host_weight_bytes(&self) -> u64 {
+        let weights = self
+            .allocations
+            .iter()
+            .filter(|part| part.tier == Tier::Host && part.content != Content::KvCache);
+        weights.map(|part| part.bytes).fold(0, u64::saturating_add)
+    }
+
+    /// Refuses a model that is not the one that this plan is for.
+    pub(super) fn check_model(&self, profile: &ModelProfile) -> Result<(), PlanError> {
+        let [planned, actual] = [self.shape, ModelShape::of(profile)]
+            .map(|s| (s.num_moe_layers, s.num_experts, s.top_k));
+        if planned == actual { Ok(()) } else { Err(PlanError::OtherModel { planned, actual }) }
+    }
+
     /// The size of some `content` where the model computes.
-    fn bytes_of(&self, content: Content) -> u64 {
+    pub(super) fn bytes_of(&self, content: Content) -> u64 {
         let own = self
             .allocations
             .iter()
@@ -81,14 +80,10 @@ impl Plan {
     /// follows this plan with weights of the `held` sizes. If those are larger than planned, as a
     /// wider dtype makes them, the experts get less. A GPU always has a host tier to be fed from.
     pub fn slots_for(&self, held: &ModelProfile, is_on_gpu: bool) -> Result<(u64, u64), PlanError> {
-        if let Some(runtime) = self.runtime {
-            return Err(PlanError::OtherRuntime(runtime));
+        if self.engine_name() != EngineName::Transformers {
+            return Err(PlanError::OtherEngine(self.engine_name()));
         }
-        let [planned, actual] =
-            [self.shape, ModelShape::of(held)].map(|s| (s.num_moe_layers, s.num_experts, s.top_k));
-        if planned != actual {
-            return Err(PlanError::OtherModel { planned, actual });
-        }
+        self.check_model(held)?;
         let all = (held.moe_layers.len() * held.num_experts) as u64;
         let (fast, host) = match (self.layout.expert_cache, self.compute_tier()) {
             (None, _) => (all.saturating_mul(held.slot_bytes), 0),

@@ -2,26 +2,45 @@
 
 use std::num::NonZeroU64;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::hardware::percent;
-use super::{Budgets, Hardware, RunRecord, Tier};
+use super::{Budgets, EngineName, Hardware, Headroom, Layout, RunRecord, Tier, Usage};
 use crate::config::{AutomaticPlannerPolicy, RuntimeType, WorkerType};
 use crate::model::{KvLayer, ModelProfile};
 
 const DEFAULT_CONTEXT_TOKENS: u64 = 4096;
+const TYPICAL_REQUEST_TOKENS: u64 = 2048;
+
+/// Where a model is on the Hugging Face Hub.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HubModel {
+    /// `owner/name`.
+    pub repository: String,
+    /// `None` is the main branch.
+    pub revision: Option<String>,
+    /// Of its GGUF file or its folder; empty for the repository's top.
+    pub path: String,
+}
 
 /// All that a plan depends on, apart from the model's sizes.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Request {
     /// The model's path or id, for launch commands.
     pub name: Option<String>,
-    /// How free memory becomes budgets, and budgets a plan.
-    pub policy: AutomaticPlannerPolicy,
+    /// Where that is, if it is on the Hub.
+    pub hub: Option<HubModel>,
+    /// How free memory becomes budgets, and budgets a plan. Without one, the headroom is what the
+    /// engine needs, and the rest is as by default.
+    pub policy: Option<AutomaticPlannerPolicy>,
+    /// In place of either of those headrooms.
+    pub headroom: Option<Headroom>,
     /// The machine.
     pub hardware: Hardware,
-    /// `None` is moeplace's own transformers back end.
+    /// `None` is moeplace's own way to run the model.
     pub runtime: Option<RuntimeType>,
+    /// In place of the one that the runtime, or the model's files, choose.
+    pub engine: Option<EngineName>,
     /// The worker's role.
     pub worker: WorkerType,
     /// Over all requests.
@@ -29,7 +48,6 @@ pub struct Request {
     /// Whether experts get all that is left, rather than the policy's share.
     pub fill_spare: bool,
     /// A cap on all weights where the model computes, in place of the memory that is free there.
-    #[serde(default)]
     pub memory: Option<u64>,
     /// Earlier runs, of any model on any machine.
     pub prior_runs: Vec<RunRecord>,
@@ -40,7 +58,10 @@ impl Request {
     pub fn new(hardware: Hardware) -> Self {
         Self {
             name: None,
-            policy: AutomaticPlannerPolicy::default(),
+            hub: None,
+            policy: None,
+            headroom: None,
+            engine: None,
             hardware,
             runtime: None,
             worker: WorkerType::Regular,
@@ -52,36 +73,52 @@ impl Request {
     }
 }
 
-/// How much of a request's history a runtime keeps.
+/// How much of the requests' history an engine keeps.
+#[derive(Clone, Copy)]
 pub(super) struct History {
     /// Beyond the context.
     pub spare_tokens: u64,
-    /// In a sliding-window layer, beyond its window.
-    pub slack_tokens: u64,
+    /// A sliding-window layer holds this many windows, and this many more tokens. With `None` it holds
+    /// as much as any other layer.
+    pub windows: Option<(u64, u64)>,
     /// Copies of a recurrent layer's state.
     pub states: u64,
 }
 
+impl History {
+    pub const ONE_REQUEST: Self = Self { spare_tokens: 0, windows: Some((1, 0)), states: 1 };
+}
+
 pub(super) struct Job<'a> {
+    pub engine: EngineName,
+    /// As the engine holds the model.
     pub profile: &'a ModelProfile,
     pub request: &'a Request,
+    /// The request's, or else the default one.
+    pub policy: AutomaticPlannerPolicy,
     pub budgets: Budgets,
     pub context_tokens: u64,
-    history: History,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(profile: &'a ModelProfile, request: &'a Request, history: History) -> Self {
-        let budgets = Budgets::new(&request.hardware, &request.policy);
+    pub fn new(engine: EngineName, profile: &'a ModelProfile, request: &'a Request) -> Self {
+        let budgets = Budgets::new(request, engine.engine());
         let default = DEFAULT_CONTEXT_TOKENS.min(profile.max_context_tokens.unwrap_or(u64::MAX));
         let context_tokens = request.context_tokens.map_or(default, NonZeroU64::get);
-        Self { profile, request, budgets, context_tokens, history }
+        let policy = request.policy.unwrap_or_default();
+        Self { engine, profile, request, policy, budgets, context_tokens }
     }
 
-    /// The draft tokens that are wanted, memory and engine allowing.
+    pub fn usage(&self, layout: &Layout) -> Usage {
+        self.engine.engine().usage(self, layout)
+    }
+
+    /// The draft tokens that are wanted, if memory allows.
     pub fn wanted_draft_tokens(&self) -> usize {
-        let can_draft = self.profile.mtp_layers > 0 && self.request.worker != WorkerType::Prefill;
-        if can_draft { self.request.policy.embedded_mtp_draft_tokens } else { 0 }
+        let can_draft = self.profile.mtp_layers > 0
+            && self.request.worker != WorkerType::Prefill
+            && self.engine.engine().can_draft(self.request);
+        if can_draft { self.policy.embedded_mtp_draft_tokens } else { 0 }
     }
 
     pub fn draft_choices(&self) -> impl Iterator<Item = usize> {
@@ -101,7 +138,7 @@ impl<'a> Job<'a> {
     /// only the others are quantised, stay resident instead.
     fn cached_mtp_experts(&self, draft_tokens: usize) -> impl Iterator<Item = u64> {
         let sizes = self.profile.mtp_expert_bytes.iter().copied();
-        let is_used = draft_tokens > 0 && self.request.runtime.is_none();
+        let is_used = draft_tokens > 0 && self.engine.runtime().is_none();
         sizes.filter(move |&bytes| is_used && bytes <= self.slot_bytes())
     }
 
@@ -127,7 +164,7 @@ impl<'a> Job<'a> {
 
     /// The experts' part of a `tier`'s budget.
     pub fn share(&self, tier: Tier) -> u64 {
-        percent(self.budgets.of(tier), self.request.policy.expert_cache_share_percent)
+        percent(self.budgets.of(tier), self.policy.expert_cache_share_percent)
     }
 
     /// The MTP weights that are in use: all of them, and those that are not cached.
@@ -146,20 +183,38 @@ impl<'a> Job<'a> {
         })
     }
 
-    pub fn kv_bytes(&self, draft_tokens: usize) -> u64 {
-        let History { spare_tokens, slack_tokens, states } = self.history;
+    /// What each layer caches of a request, with the MTP layers if they draft. A cap on memory is
+    /// for weights alone, so there are none under it.
+    pub fn kv_layers(&self, draft_tokens: usize) -> impl Iterator<Item = KvLayer> {
+        let layers = if self.request.memory.is_some() { &[][..] } else { &self.profile.kv_layers };
+        // An MTP layer attends to everything, as the model's most demanding layers do.
+        let attending = layers.iter().filter(|layer| layer.token_bytes > 0);
+        let mtp =
+            attending.max_by_key(|layer| (layer.window.unwrap_or(u64::MAX), layer.token_bytes));
+        let drafting = if draft_tokens > 0 { self.profile.mtp_layers } else { 0 };
+        layers.iter().chain(mtp.into_iter().cycle().take(drafting)).copied()
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.profile.kv_layers.iter().any(|layer| layer.state_bytes > 0)
+    }
+
+    /// How many requests of a recurrent model a server has states for.
+    pub fn recurrent_requests(&self) -> u64 {
+        (self.context_tokens / TYPICAL_REQUEST_TOKENS).clamp(2, 256)
+    }
+
+    pub fn history_bytes(&self, draft_tokens: usize, history: History) -> u64 {
         let tokens = self.context_tokens.saturating_add(draft_tokens as u64);
-        let tokens = tokens.saturating_add(spare_tokens);
-        let bytes = |layer: &KvLayer| {
-            let kept = layer.window.map_or(tokens, |window| window.saturating_add(slack_tokens));
-            let state = layer.state_bytes.saturating_mul(states);
+        let tokens = tokens.saturating_add(history.spare_tokens);
+        let bytes = |layer: KvLayer| {
+            let kept =
+                layer.window.zip(history.windows).map_or(tokens, |(window, (count, more))| {
+                    window.saturating_mul(count).saturating_add(more)
+                });
+            let state = layer.state_bytes.saturating_mul(history.states);
             layer.token_bytes.saturating_mul(kept.min(tokens)).saturating_add(state)
         };
-        let layers = &self.profile.kv_layers;
-        // An MTP layer attends to everything, as the model's most demanding layers do.
-        let drafting = if draft_tokens > 0 { self.profile.mtp_layers as u64 } else { 0 };
-        let attending = layers.iter().filter(|layer| layer.token_bytes > 0);
-        let mtp = attending.map(bytes).max().unwrap_or(0).saturating_mul(drafting);
-        layers.iter().map(bytes).fold(mtp, u64::saturating_add)
+        self.kv_layers(draft_tokens).map(bytes).fold(0, u64::saturating_add)
     }
 }

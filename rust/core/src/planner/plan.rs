@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Hardware, Tier, Versioned};
+use super::{EngineName, Flags, Hardware, HubModel, Tier, Versioned};
 use crate::config::{RuntimeType, WorkerType, wire_enum};
 use crate::model::ModelProfile;
 
 wire_enum! {
-    /// The slowest tier that a plan uses: the rungs of the ladder, best first.
+    /// The slowest tier that a plan uses, best first.
     #[derive(Default)]
     Residency as "residency" {
         /// Everything is where the model computes.
@@ -73,6 +73,9 @@ pub struct Layout {
     pub expert_cache: Option<ExpertCache>,
     /// What an engine without such slots does instead.
     pub offload: Option<Offload>,
+    /// The last MoE layers whose experts are on the device for good, and have no copy on the host.
+    #[serde(default)]
+    pub resident_layers: usize,
 }
 
 impl Layout {
@@ -111,6 +114,8 @@ wire_enum! {
     Content as "content" {
         /// Weights other than routed experts and MTP layers.
         Weights = "weights",
+        /// Very large tables, of which a token reads a few rows.
+        LookupTables = "lookup_tables",
         /// MTP layers, without the experts that are cached.
         Mtp = "mtp",
         /// Keys, values and recurrent states.
@@ -140,7 +145,7 @@ wire_enum! {
         Decision = "decision",
         /// Something that may disappoint.
         Warning = "warning",
-        /// A better rung that was passed over.
+        /// A better residency that was passed over.
         Rejection = "rejection",
     }
 }
@@ -153,14 +158,31 @@ pub struct Reason {
     pub(super) detail: String,
 }
 
+impl Reason {
+    pub(super) fn new(level: Level, code: &str, detail: impl Into<String>) -> Self {
+        Self { level, code: code.into(), detail: detail.into() }
+    }
+
+    pub(super) fn decision(code: &str, detail: impl Into<String>) -> Self {
+        Self::new(Level::Decision, code, detail)
+    }
+
+    pub(super) fn warning(code: &str, detail: impl Into<String>) -> Self {
+        Self::new(Level::Warning, code, detail)
+    }
+}
+
 /// Where a model's weights go, and why.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "they are the request's, or their names say it all")]
 pub struct Plan {
     /// The model's path or id.
     pub model: Option<String>,
+    pub hub: Option<HubModel>,
     pub shape: ModelShape,
     pub runtime: Option<RuntimeType>,
+    /// See [`Self::engine_name`].
+    pub engine: Option<EngineName>,
     pub worker: WorkerType,
     pub hardware: Hardware,
     pub context_tokens: u64,
@@ -176,6 +198,9 @@ pub struct Plan {
     pub host_budget_bytes: u64,
     pub device_bytes: u64,
     pub host_bytes: u64,
+    /// Flags of the engine that do not follow from the other fields.
+    #[serde(default)]
+    pub settings: Flags,
     pub allocations: Vec<Allocation>,
     pub explanation: Vec<Reason>,
 }
@@ -190,6 +215,9 @@ impl Versioned for Plan {
             let (bytes, slots) = cache.of(tier);
             slots.saturating_mul(self.shape.slot_bytes) > bytes
         };
+        if self.layout.resident_layers > self.shape.num_moe_layers {
+            return Some("it has more resident layers than MoE layers");
+        }
         (overflows(Tier::Device) || overflows(Tier::Host))
             .then_some("its expert cache has more slots than fit in its bytes")
     }

@@ -1,16 +1,13 @@
 //! What a layout costs.
 
-use super::{Allocation, Budgets, Content, ExpertCache, Job, Layout, Offload, Residency, Tier};
-use crate::config::RuntimeType;
-
-/// The most that is set aside for direct reads: their buffers, and the padding that aligns slots.
-const STAGING_BYTES: u64 = 8 << 20;
+use super::{Allocation, Budgets, Content, ExpertCache, Job, Layout, Residency, Tier};
 
 /// No two have the same tier and content.
 #[derive(Default)]
 pub(super) struct Usage(Vec<Allocation>);
 
 impl Usage {
+    /// What engines have in common: all but lookup tables, and what they offload for good.
     pub fn of(job: &Job<'_>, layout: &Layout) -> Self {
         let mut usage = Self::beside_cache(job, layout);
         if let Some(cache) = layout.expert_cache {
@@ -24,7 +21,7 @@ impl Usage {
         let (mut usage, compute) = (Self::default(), job.budgets.compute_tier());
         let (all_mtp, uncached_mtp) = job.mtp_bytes(layout.draft_tokens);
         let mut layers = job.profile.layer_bytes.iter().sum();
-        let mut experts = match layout.expert_cache {
+        let experts = match layout.expert_cache {
             Some(_) => 0,
             None => job.profile.routed_bytes() + all_mtp - uncached_mtp,
         };
@@ -37,29 +34,25 @@ impl Usage {
             }
             layers = window;
         }
-        if let Some(offload) = layout.offload {
-            let (moved_experts, moved_rest) = usage.add_offload(job, offload);
-            experts = experts.saturating_sub(moved_experts);
-            layers = layers.saturating_sub(moved_rest);
-        }
         usage.add(compute, Content::Weights, job.profile.outside_bytes() + layers);
         usage.add(compute, Content::Mtp, uncached_mtp);
-        usage.add(compute, Content::KvCache, job.kv_bytes(layout.draft_tokens));
+        usage.add(
+            compute,
+            Content::KvCache,
+            job.engine.engine().kv_bytes(job, layout.draft_tokens),
+        );
         usage.add(compute, Content::Experts, experts);
-        if layout.residency == Residency::DenseDiskStream {
-            let one_token = job.bytes_of(job.profile.top_k as u64);
-            usage.add(Tier::Host, Content::Staging, one_token.min(STAGING_BYTES));
-        }
         usage
     }
 
     fn add_cache(&mut self, job: &Job<'_>, layout: &Layout, cache: ExpertCache) {
         for tier in job.budgets.caching_tiers() {
             let (bytes, slots) = cache.of(tier);
-            // On the host's rung, the experts that its pool has no slot for are in pageable memory.
+            // If nothing is read from disk, the experts without a host slot are in pageable memory.
             let holds_all = (tier, layout.residency) == (Tier::Host, Residency::LayerwiseHost);
-            let least =
-                if holds_all { job.bytes_of(job.all_slots(layout.draft_tokens)) } else { 0 };
+            let resident = (layout.resident_layers * job.profile.num_experts) as u64;
+            let all = job.all_slots(layout.draft_tokens).saturating_sub(resident);
+            let least = if holds_all { job.bytes_of(all) } else { 0 };
             self.add(tier, Content::Experts, bytes.max(least));
             if slots == 0 {
                 self.add(tier, Content::Staging, job.slot_bytes());
@@ -67,31 +60,18 @@ impl Usage {
         }
     }
 
-    /// Returns how much of the experts, and of the rest, has left the device.
-    fn add_offload(&mut self, job: &Job<'_>, offload: Offload) -> (u64, u64) {
-        let (mut experts, mut pinned) = (0, 0);
-        for (routed, rest) in job.layers().take(offload.layers) {
-            experts += routed;
-            // PyTorch pins each tensor in a buffer whose size is a power of two. The experts are two
-            // tensors, gate with up and down; the rest are many, so their worst case is counted.
-            let down = routed / 3;
-            let buffers = [routed - down, down].into_iter().filter(|&bytes| bytes > 0);
-            pinned += buffers.map(u64::next_power_of_two).sum::<u64>();
-            pinned += if offload.experts_only { 0 } else { 2 * rest };
+    /// Moves up to this many `bytes` off the device.
+    pub fn move_to_host(&mut self, content: Content, bytes: u64) {
+        if let Some(part) =
+            self.0.iter_mut().find(|part| (part.tier, part.content) == (Tier::Device, content))
+        {
+            part.bytes = part.bytes.saturating_sub(bytes);
         }
-        let experts = experts.min(offload.bytes);
-        self.add(Tier::Host, Content::Weights, offload.bytes - experts);
-        self.add(Tier::Host, Content::Experts, experts);
-        self.add(Tier::Host, Content::Rounding, pinned.saturating_sub(offload.bytes));
-        // vLLM computes straight from pinned memory. SGLang copies each layer to the device first.
-        if job.request.runtime == Some(RuntimeType::Sglang) {
-            let largest = job.layers().map(|(routed, rest)| routed + rest).max();
-            self.add(Tier::Device, Content::Staging, largest.unwrap_or(0));
-        }
-        (experts, offload.bytes - experts)
+        self.0.retain(|part| part.bytes > 0);
+        self.add(Tier::Host, content, bytes);
     }
 
-    fn add(&mut self, tier: Tier, content: Content, bytes: u64) {
+    pub fn add(&mut self, tier: Tier, content: Content, bytes: u64) {
         match self.0.iter_mut().find(|part| (part.tier, part.content) == (tier, content)) {
             Some(part) => part.bytes = part.bytes.saturating_add(bytes),
             None if bytes > 0 => self.0.push(Allocation { tier, content, bytes }),

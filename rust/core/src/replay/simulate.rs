@@ -6,7 +6,9 @@ use super::Trace;
 use super::class_lru::ClassLru;
 use super::optimal::Optimal;
 use crate::config::wire_enum;
-use crate::placement::{Call, PlacementError, Pool, PoolSettings, Prefill, Routing, filled};
+use crate::placement::{
+    Call, PlacementError, PolicyKind, Pool, PoolSettings, Prefill, Routing, Slots, filled,
+};
 
 wire_enum! {
     /// A policy that only a replay has, to measure the others by.
@@ -31,6 +33,9 @@ pub struct ReplayResult {
     pub unplaced: u64,
     /// Decode tokens whose step had only hits.
     pub stall_free: u64,
+    /// Misses that the [lower tier](Replay::above) did not hold either.
+    #[serde(default)]
+    pub lower_misses: u64,
 }
 
 impl ReplayResult {
@@ -63,6 +68,7 @@ fn ratio(part: u64, whole: u64) -> f64 {
 pub struct Replay<'a> {
     trace: Trace<'a>,
     pool: Pool,
+    lower: Option<Pool>,
     /// The first token not replayed yet.
     next: usize,
     result: ReplayResult,
@@ -87,10 +93,19 @@ impl<'a> Replay<'a> {
         Ok(Self {
             trace,
             pool,
+            lower: None,
             next: 0,
             result: ReplayResult::default(),
             buffers: [vec![], vec![]],
         })
+    }
+
+    /// Serves the pool's misses from an LRU of this many `slots`, as host memory serves a GPU's.
+    pub fn above(mut self, slots: usize) -> Result<Self, PlacementError> {
+        let (layers, experts) = (self.trace.layers, self.pool.settings().num_experts);
+        let settings = PoolSettings::new(layers, experts, Slots::Shared(slots));
+        self.lower = Some(Pool::new(PoolSettings { policy: PolicyKind::Lru, ..settings })?);
+        Ok(self)
     }
 
     /// Replays whole steps until about `ids` ids are done, so that the caller can stop or report in
@@ -120,7 +135,7 @@ impl<'a> Replay<'a> {
         let phase =
             if prefill.contains(&true) { Prefill::Each(prefill) } else { Prefill::All(false) };
         let requests = Some(&trace.request[step.clone()]);
-        let (mut hits, mut loads, mut unplaced) = (0, 0, 0);
+        let (mut hits, mut loads, mut unplaced, mut lower_misses) = (0, 0, 0, 0);
         for layer in 0..trace.layers {
             let ids = if step.len() == 1 {
                 trace.row(step.start, layer)
@@ -135,6 +150,14 @@ impl<'a> Replay<'a> {
             hits += placement.hits as u64;
             loads += placement.loads.len() as u64;
             unplaced += placement.unplaced.len() as u64;
+            if let Some(lower) = &mut self.lower {
+                let loaded = placement.loads.iter().map(|&[_, expert, _]| expert);
+                let missed: Vec<_> = loaded.chain(placement.unplaced.iter().copied()).collect();
+                let shape = [missed.len()];
+                let call = Call::decode(Routing::new(&missed[..], &shape));
+                let held = lower.decide(layer, &call, None, &mut scratch[..missed.len()])?.hits;
+                lower_misses += (missed.len() - held) as u64;
+            }
         }
 
         let tokens = prefill.iter().filter(|&&prefill| !prefill).count() as u64;
@@ -143,6 +166,7 @@ impl<'a> Replay<'a> {
             self.result.hits += hits;
             self.result.loads += loads;
             self.result.unplaced += unplaced;
+            self.result.lower_misses += lower_misses;
             self.result.stall_free += if loads + unplaced == 0 { tokens } else { 0 };
         }
         Ok(())

@@ -5,9 +5,10 @@
 use std::collections::HashMap;
 use std::io::{Read, Seek};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Header;
+use super::gguf_metadata::as_config;
 use crate::checkpoint::tensor::{MOST_DIMENSIONS, Tensor};
 use crate::model::{Encoding, Fault, Hints, fail};
 
@@ -89,58 +90,57 @@ pub(super) fn read(file: &mut (impl Read + Seek), len: u64) -> Result<Header, Fa
             numbers.insert(key, number);
         }
     }
-    let mut tensors = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
+    let mut entries = (0..tensor_count).map(|_| reader.entry()).collect::<Result<Vec<_>, _>>()?;
 
     let number = |key: &str| numbers.get(key)?.as_u64();
     let alignment = number("general.alignment").unwrap_or(32);
     if !alignment.is_power_of_two() || alignment > 1 << 30 {
         fail!("its alignment, {alignment}, is not a usable power of two");
     }
-    for tensor in &mut tensors {
-        tensor.offset = tensor.offset.saturating_add(reader.at.next_multiple_of(alignment));
-    }
+    let data_start = reader.at.next_multiple_of(alignment);
+    entries.sort_by_key(|entry| entry.offset);
+    let mut ends: Vec<_> = entries.iter().skip(1).map(|entry| entry.offset).collect();
+    ends.push(len.saturating_sub(data_start));
+    let unknown_types =
+        entries.iter().map(|entry| entry.id).filter(|&id| encoding(id).is_none()).collect();
+    let tensors = entries.into_iter().zip(ends).map(|(entry, end)| {
+        let Entry { name, dimensions, id, offset } = entry;
+        let start = offset.saturating_add(data_start);
+        match encoding(id) {
+            Some(encoding) => Tensor::new(name, encoding, &dimensions, start),
+            None if end <= offset => fail!("it is cut short: tensor {name:?} has no bytes"),
+            None => {
+                let shape = shape_in_bytes(&dimensions, end - offset, alignment);
+                Tensor::new(name, Encoding::UNKNOWN, &shape, start)
+            }
+        }
+    });
+    let tensors = tensors.collect::<Result<_, _>>()?;
     let hints = Some(Hints::from_config(&as_config(&numbers, &architecture)));
-    Ok(Header { tensors, hints, split_count: number("split.count") })
+    Ok(Header { tensors, hints, split_count: number("split.count"), unknown_types })
 }
 
-/// The metadata, under the names that a `config.json` has for it.
-fn as_config(numbers: &HashMap<String, Value>, architecture: &str) -> Value {
-    const NAMES: &[(&str, &str)] = &[
-        ("expert_used_count", "num_experts_per_tok"),
-        ("expert_count", "num_experts"),
-        ("context_length", "max_position_embeddings"),
-        ("embedding_length", "hidden_size"),
-        ("full_attention_interval", "full_attention_interval"),
-        ("attention.head_count", "num_attention_heads"),
-        ("attention.head_count_kv", "num_key_value_heads"),
-        ("attention.key_length", "head_dim"),
-        ("attention.key_length_swa", "swa_head_dim"),
-        ("attention.kv_lora_rank", "kv_lora_rank"),
-        ("attention.sliding_window", "sliding_window"),
-        ("attention.sliding_window_pattern", "sliding_window_pattern"),
-        ("rope.dimension_count", "qk_rope_head_dim"),
-        ("ssm.state_size", "mamba_d_state"),
-        ("ssm.inner_size", "mamba_d_inner"),
-        ("shortconv.l_cache", "conv_L_cache"),
-    ];
-    let get = |key: &str| numbers.get(&format!("{architecture}.{key}"));
-    let mut config: Map<_, _> = NAMES
-        .iter()
-        .filter_map(|&(key, name)| Some((name.to_owned(), get(key)?.clone())))
-        .collect();
-    let count = |key| get(key).and_then(Value::as_u64).unwrap_or(0);
-    let layers = count("block_count").saturating_sub(count("nextn_predict_layers"));
-    config.insert("num_hidden_layers".into(), layers.into());
-    config.insert("model_type".into(), architecture.replace('-', "_").into());
-    // Which layers slide is often left to the reader's own code. Then all are counted in full.
-    if architecture != "gpt-oss" && !config.contains_key("sliding_window_pattern") {
-        config.remove("sliding_window");
+/// The shape of a tensor of an unknown type, from the `room` up to the next one. That includes some
+/// padding, so it is flat unless only one length of a row explains it.
+fn shape_in_bytes(dimensions: &[u64], room: u64, alignment: u64) -> Vec<u64> {
+    let outer = &dimensions[..dimensions.len().saturating_sub(1)];
+    let rows = outer.iter().copied().fold(1, u64::saturating_mul);
+    if rows >= alignment && room >= rows && room % rows < alignment {
+        [outer, &[room / rows]].concat()
+    } else {
+        vec![room]
     }
-    // In a hybrid model, the recurrent layers are those without key heads.
-    if let Some(Value::Array(heads)) = get("attention.head_count_kv") {
-        config.insert("attn_type_list".into(), heads.iter().map(|heads| *heads != 0).collect());
-    }
-    config.into()
+}
+
+/// A tensor's description.
+struct Entry {
+    name: String,
+    /// In C order.
+    dimensions: Vec<u64>,
+    /// Its ggml type.
+    id: u32,
+    /// From the start of the data.
+    offset: u64,
 }
 
 struct Reader<'a, F> {
@@ -220,18 +220,14 @@ impl<F: Read + Seek> Reader<'_, F> {
         Ok(None)
     }
 
-    fn tensor(&mut self) -> Result<Tensor, Fault> {
+    fn entry(&mut self) -> Result<Entry, Fault> {
         let (name, rank) = (self.name()?, self.u32()?);
         if rank as usize > MOST_DIMENSIONS {
             fail!("tensor {name:?} claims an absurd {rank} dimensions");
         }
         let mut dimensions = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?;
         dimensions.reverse();
-        let (id, offset) = (self.u32()?, self.u64()?);
-        let Some(encoding) = encoding(id) else {
-            fail!("tensor {name:?} has the unknown ggml type {id}")
-        };
-        Tensor::new(name, encoding, &dimensions, offset)
+        Ok(Entry { name, dimensions, id: self.u32()?, offset: self.u64()? })
     }
 }
 

@@ -12,4 +12,6 @@ pub(in crate::checkpoint) struct Header {
     pub hints: Option<Hints>,
     /// How many files the model is split into, if the header says.
     pub split_count: Option<u64>,
+    /// The ids of ggml types that are not known.
+    pub unknown_types: Vec<u32>,
 }

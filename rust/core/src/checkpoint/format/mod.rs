@@ -1,6 +1,7 @@
 //! Reading a file's header. Every number in it is checked against the file's length before use.
 
 mod gguf;
+mod gguf_metadata;
 mod header;
 mod safetensors;
 

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::section::{Config, HIDDEN};
+use super::families::GATED_ATTENTION;
+use super::section::{Config, HEADS, HIDDEN, Keys, NUM_EXPERTS};
 use crate::model::{Fault, KvLayer};
 
-const HEADS: &[&str] = &["num_attention_heads", "n_heads"];
 /// Recurrent states are kept in float32.
 const STATE_BYTES: f64 = 4.0;
 
@@ -16,6 +16,8 @@ pub(super) type Matrix = (&'static str, f64, f64);
 pub(super) struct Mixer {
     pub matrices: Vec<Matrix>,
     pub cache: KvLayer,
+    /// A compressed history, beside the recent tokens in `cache`.
+    pub second_cache: Option<KvLayer>,
 }
 
 enum Kind {
@@ -37,18 +39,51 @@ impl Mixer {
     }
 
     pub fn attention(config: Config<'_>, layer: usize, window: Option<f64>) -> Result<Self, Fault> {
-        let (matrices, cached) = match config.number(&["kv_lora_rank"]) {
-            Some(rank) => latent(config, rank)?,
+        let (mut matrices, cached) = match config.number_at(&["kv_lora_rank"], layer) {
+            Some(rank) => latent(config, layer, rank)?,
             None => grouped(config, layer, window.is_some())?,
         };
-        let token_bytes = (cached * config.value_bytes()) as u64;
-        let window = window.map(|tokens| tokens as u64);
-        Ok(Self { matrices, cache: KvLayer { token_bytes, window, state_bytes: 0 } })
+        // A decoder also attends to its encoder, and LongCat's layers have two of all but experts.
+        let is_decoder = config.number(&["num_encoder_layers"]).is_some_and(|n| layer as f64 >= n);
+        let copies = 1 + usize::from(is_decoder || config.is_family(&["longcat"]));
+        matrices = matrices.repeat(copies);
+        let cache = |values: f64, window: Option<f64>| KvLayer {
+            token_bytes: (values * config.value_bytes()) as u64,
+            window: window.map(|tokens| tokens as u64),
+            state_bytes: 0,
+        };
+        let Some(ratio) = compression(config, layer) else {
+            return Ok(Self {
+                matrices,
+                cache: cache(cached * copies as f64, window),
+                second_cache: None,
+            });
+        };
+        // DeepSeek-V4's keys are its values. Every `ratio` tokens leave one entry, and where that
+        // is few enough to need an index, a key for that.
+        let index = config.number(&["index_head_dim"]).filter(|_| ratio <= 4.0).unwrap_or(0.0);
+        let recent = cache(cached / 2.0, config.number(&["sliding_window"]));
+        let second_cache = (ratio > 0.0).then(|| cache((cached / 2.0 + index) / ratio, None));
+        Ok(Self { matrices, cache: recent, second_cache })
     }
+}
+
+/// In a model that compresses its history: the tokens for each entry, or 0 if a layer keeps none.
+fn compression(config: Config<'_>, layer: usize) -> Option<f64> {
+    if let Some(rates) = config.get("compress_rates") {
+        let own = config.layer_type(layer).and_then(|kind| rates[kind].as_f64());
+        return Some(own.unwrap_or(0.0));
+    }
+    let ratios = config.get("compress_ratios").filter(|_| config.is_family(&["deepseek"]))?;
+    Some(ratios[layer].as_f64().unwrap_or(0.0))
 }
 
 fn kind(config: Config<'_>, layer: usize) -> Kind {
     let span = config.number(&["sliding_window", "sliding_window_size", "attention_chunk_size"]);
+    // A list of the layers' types overrides these.
+    config.accept(&["full_attention_interval", "layer_group_size", "linear_attn_config"]);
+    config.accept(&["attn_type_list", "attn_layer_period", "attn_layer_offset", "compress_ratios"]);
+    config.accept(&["no_rope_layers", "sliding_window_pattern", "use_sliding_window"]);
     if let Some(name) = config.layer_type(layer) {
         let is = |words: &[&str]| words.iter().any(|word| name.contains(word));
         return match name {
@@ -58,7 +93,7 @@ fn kind(config: Config<'_>, layer: usize) -> Kind {
         };
     }
     let ends_group =
-        |keys: &[&str]| Some((layer + 1).is_multiple_of(config.number(keys)? as usize));
+        |keys: Keys<'_>| Some((layer + 1).is_multiple_of(config.number(keys)? as usize));
     let is_marked =
         |key| Some(matches!(config.entry(&[key], layer)?, mark if *mark == 1 || *mark == true));
     let attends = ends_group(&["full_attention_interval", "layer_group_size"])
@@ -91,15 +126,18 @@ fn kind(config: Config<'_>, layer: usize) -> Kind {
 fn grouped(config: Config<'_>, layer: usize, slides: bool) -> Result<(Vec<Matrix>, f64), Fault> {
     let hidden = config.need(HIDDEN)?;
     // Some families give their sliding layers, or their other layers, sizes of their own.
-    let size = |if_sliding, if_global, usual: &[&str]| {
+    let size = |if_sliding, if_global, usual: Keys<'_>| {
         config
             .number(&[if slides { if_sliding } else { if_global }])
             .or_else(|| config.number_at(usual, layer))
     };
+    let sliding_heads = config.number(&["swa_num_attention_heads", "num_sliding_attention_heads"]);
     let heads = config.number_at(&["num_attention_heads_per_layer"], layer);
+    let heads = heads.or(sliding_heads.filter(|_| slides));
     let heads = heads.or(config.number_at(HEADS, layer)).map_or_else(|| config.need(HEADS), Ok)?;
-    let key = size("swa_head_dim", "global_head_dim", &["head_dim", "attention_head_dim"])
-        .unwrap_or(hidden / heads);
+    let key =
+        size("swa_head_dim", "global_head_dim", &["head_dim", "attention_head_dim", "kv_channels"])
+            .unwrap_or(hidden / heads);
     let value = config.number(&["v_head_dim"]).unwrap_or(key);
     let groups = size(
         "swa_num_key_value_heads",
@@ -108,9 +146,11 @@ fn grouped(config: Config<'_>, layer: usize, slides: bool) -> Result<(Vec<Matrix
     )
     .unwrap_or(heads);
 
-    let is_gated = config.is_set("attn_output_gate")
-        || ["qwen3_next", "qwen3_5", "afmoe"].iter().any(|name| config.family().starts_with(name));
-    let mut matrices = queries(config, heads * key * if is_gated { 2.0 } else { 1.0 }, hidden);
+    // JetMoE's queries and outputs come from experts of their own.
+    let heads =
+        if config.family() == "jetmoe" { groups * config.need(NUM_EXPERTS)? } else { heads };
+    let mut matrices = queries(config, heads * key, hidden);
+    matrices.extend(output_gate(config, heads * value, hidden));
     matrices.push(("self_attn.k_proj", groups * key, hidden));
     match config.number(&["o_lora_rank"]) {
         Some(rank) => {
@@ -122,16 +162,21 @@ fn grouped(config: Config<'_>, layer: usize, slides: bool) -> Result<(Vec<Matrix
         }
         None => matrices.push(("self_attn.o_proj", hidden, heads * value)),
     }
-    if slides || !config.is_set("attention_k_eq_v") {
+    if !config.is_set("attention_k_eq_v") || slides {
         matrices.push(("self_attn.v_proj", groups * value, hidden));
     }
-    Ok((matrices, groups * (key + value)))
+    // Sparse attention's index caches one key for every few tokens.
+    let index = config.number(&["indexer_head_dim"]).unwrap_or(0.0)
+        / config.number(&["indexer_compress_ratio"]).unwrap_or(1.0);
+    config.accept(&["indexer_n_heads", "indexer_kv_heads", "indexer_budget"]);
+    Ok((matrices, groups * (key + value) + index))
 }
 
 /// Latent attention (MLA) caches one compressed vector and one rotary key for all heads.
-fn latent(config: Config<'_>, rank: f64) -> Result<(Vec<Matrix>, f64), Fault> {
-    let (hidden, heads) = (config.need(HIDDEN)?, config.need(HEADS)?);
-    let size = |key| config.number(&[key]).unwrap_or(0.0);
+fn latent(config: Config<'_>, layer: usize, rank: f64) -> Result<(Vec<Matrix>, f64), Fault> {
+    let hidden = config.need(HIDDEN)?;
+    let heads = config.number_at(HEADS, layer).map_or_else(|| config.need(HEADS), Ok)?;
+    let size = |key| config.number_at(&[key], layer).unwrap_or(0.0);
     let (rotary, plain, value) =
         (size("qk_rope_head_dim"), size("qk_nope_head_dim"), size("v_head_dim"));
     // Sparse attention chooses its tokens with an index, which caches a key of its own.
@@ -143,7 +188,14 @@ fn latent(config: Config<'_>, rank: f64) -> Result<(Vec<Matrix>, f64), Fault> {
         ("self_attn.o_proj", hidden, heads * value),
         ("self_attn.indexer.wq_b", size("index_n_heads") * index, size("q_lora_rank")),
     ]);
+    matrices.extend(output_gate(config, heads * value, hidden));
     Ok((matrices, rank + rotary + index))
+}
+
+/// It is usually stored with the queries.
+fn output_gate(config: Config<'_>, width: f64, hidden: f64) -> Option<Matrix> {
+    let is_gated = config.is_set("attn_output_gate") || config.is_family(GATED_ATTENTION);
+    is_gated.then_some(("self_attn.q_proj", width, hidden))
 }
 
 /// The projection to queries of this `width`, which may be factored in two.
@@ -195,5 +247,6 @@ fn recurrent(config: Config<'_>) -> Result<Mixer, Fault> {
             ("linear_attn.out_proj", hidden, outputs),
         ],
         cache: KvLayer { state_bytes: state_bytes as u64, ..KvLayer::default() },
+        second_cache: None,
     })
 }

@@ -1,5 +1,8 @@
 //! Looking up keys in a configuration, under each name that a family has for them.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use crate::model::{Fault, MOST_LAYERS};
@@ -16,20 +19,29 @@ pub(super) const TOP_K: &[&str] = &[
 ];
 pub(super) const NUM_EXPERTS: &[&str] =
     &["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"];
-pub(super) const LAYERS: &[&str] = &["num_hidden_layers"];
+pub(super) const LAYERS: &[&str] = &["num_hidden_layers", "num_layers", "n_layers"];
 pub(super) const HIDDEN: &[&str] = &["hidden_size", "d_model"];
+pub(super) const HEADS: &[&str] = &["num_attention_heads", "n_heads", "num_heads"];
+pub(super) const WIDTH: &[&str] = &["intermediate_size", "ffn_hidden_size"];
+
+/// Names for one thing.
+pub(super) type Keys<'a> = &'a [&'static str];
+
+/// Every key that was looked for. A configuration's other keys are not understood.
+pub(super) type Asked = RefCell<HashSet<&'static str>>;
 
 /// One section of a configuration, with the whole beside it.
 #[derive(Clone, Copy)]
 pub(super) struct Config<'a> {
     pub section: &'a Value,
     pub root: &'a Value,
+    pub asked: &'a Asked,
 }
 
 impl<'a> Config<'a> {
     /// The language model's section. A multimodal model nests it.
-    pub fn new(root: &'a Value) -> Self {
-        let whole = Self { section: root, root };
+    pub fn new(root: &'a Value, asked: &'a Asked) -> Self {
+        let whole = Self { section: root, root, asked };
         whole.section_with_top_k().or_else(|| whole.nested("text_config")).unwrap_or(whole)
     }
 
@@ -37,26 +49,39 @@ impl<'a> Config<'a> {
         if self.number(TOP_K).is_some() {
             return Some(self);
         }
-        let preferred = ["text_config", "thinker_config"].iter().filter_map(|key| self.get(key));
+        let preferred =
+            ["text_config", "thinker_config"].into_iter().filter_map(|key| self.get(key));
         let mut sections = preferred.chain(self.section.as_object()?.values());
         sections.find_map(|section| Self { section, ..self }.section_with_top_k())
     }
 
-    pub fn get(self, key: &str) -> Option<&'a Value> {
+    pub fn get(self, key: &'static str) -> Option<&'a Value> {
+        self.accept(&[key]);
         self.section.get(key).filter(|value| !value.is_null())
     }
 
+    /// Notes that these `keys` are understood.
+    pub fn accept(self, keys: Keys<'_>) {
+        self.asked.borrow_mut().extend(keys);
+    }
+
+    /// In lower case; empty if `key` has no text.
+    pub fn text(self, key: &'static str) -> String {
+        self.get(key).and_then(Value::as_str).unwrap_or_default().to_lowercase()
+    }
+
     /// The same, or else what the top level says.
-    pub fn inherited(self, key: &str) -> Option<&'a Value> {
+    pub fn inherited(self, key: &'static str) -> Option<&'a Value> {
         self.get(key).or_else(|| Self { section: self.root, ..self }.get(key))
     }
 
-    pub fn nested(self, key: &str) -> Option<Self> {
+    pub fn nested(self, key: &'static str) -> Option<Self> {
         Some(Self { section: self.get(key).filter(|value| value.is_object())?, ..self })
     }
 
     /// The first of `keys` with a positive whole number. Of one for each layer, the largest.
-    pub fn number(self, keys: &[&str]) -> Option<f64> {
+    pub fn number(self, keys: Keys<'_>) -> Option<f64> {
+        self.accept(keys);
         keys.iter().find_map(|key| match self.get(key)? {
             Value::Array(each) => each.iter().filter_map(positive).reduce(f64::max),
             one => positive(one),
@@ -64,11 +89,12 @@ impl<'a> Config<'a> {
     }
 
     /// The same, for one `layer`.
-    pub fn number_at(self, keys: &[&str], layer: usize) -> Option<f64> {
-        let own = |key: &&str| match self.get(key)? {
+    pub fn number_at(self, keys: Keys<'_>, layer: usize) -> Option<f64> {
+        let own = |key: &&'static str| match self.get(key)? {
             Value::Array(each) => positive(each.get(layer)?),
             one => positive(one),
         };
+        self.accept(keys);
         self.overrides(layer).and_then(|own| own.number(keys)).or_else(|| keys.iter().find_map(own))
     }
 
@@ -78,7 +104,7 @@ impl<'a> Config<'a> {
         Some(Self { section, ..self })
     }
 
-    pub fn need(self, keys: &[&str]) -> Result<f64, Fault> {
+    pub fn need(self, keys: Keys<'_>) -> Result<f64, Fault> {
         let advice = "give the folder of its weights or its id on the Hub instead";
         let fault = || match keys.iter().find_map(|key| Some((key, self.get(key)?))) {
             Some((key, value)) => {
@@ -89,17 +115,18 @@ impl<'a> Config<'a> {
         self.number(keys).ok_or_else(|| fault().into())
     }
 
-    pub fn is_set(self, key: &str) -> bool {
+    pub fn is_set(self, key: &'static str) -> bool {
         self.get(key) == Some(&Value::Bool(true))
     }
 
     /// A `layer`'s entry in the first of `keys` that is a list with one for each layer.
-    pub fn entry(self, keys: &[&str], layer: usize) -> Option<&'a Value> {
+    pub fn entry(self, keys: Keys<'_>, layer: usize) -> Option<&'a Value> {
+        self.accept(keys);
         keys.iter().find_map(|key| self.get(key)?.as_array()?.get(layer))
     }
 
     /// If `key` is a list of layer numbers, whether `layer` is among them.
-    pub fn lists(self, key: &str, layer: usize) -> Option<bool> {
+    pub fn lists(self, key: &'static str, layer: usize) -> Option<bool> {
         Some(self.get(key)?.as_array()?.iter().any(|listed| *listed == layer))
     }
 
@@ -125,10 +152,21 @@ impl<'a> Config<'a> {
         self.inherited("model_type").and_then(Value::as_str).unwrap_or_default()
     }
 
-    /// The size of a value that is not quantised.
+    /// Whether the model's type starts with one of these `names`.
+    pub fn is_family(self, names: &[&str]) -> bool {
+        names.iter().any(|name| self.family().starts_with(name))
+    }
+
+    /// The type of values that are not quantised, such as `bfloat16`.
+    pub fn dtype(self) -> &'a str {
+        self.accept(&["dtype", "torch_dtype"]);
+        let given = ["dtype", "torch_dtype"].iter().find_map(|key| self.inherited(key)?.as_str());
+        given.map_or("bfloat16", |name| name.trim_start_matches("torch."))
+    }
+
+    /// The size of such a value.
     pub fn value_bytes(self) -> f64 {
-        let dtype = ["dtype", "torch_dtype"].iter().find_map(|key| self.inherited(key)?.as_str());
-        if dtype.is_some_and(|dtype| dtype.ends_with("float32")) { 4.0 } else { 2.0 }
+        if self.dtype() == "float32" { 4.0 } else { 2.0 }
     }
 }
 

@@ -1,0 +1,70 @@
+"""The ways that people write a model on the Hub."""
+
+import os
+import re
+from typing import NamedTuple, Self
+
+from moeplace import extras
+from moeplace._native import CheckpointError
+
+_URL = re.compile(r"(hf|https?)://|(www\.)?(hf|huggingface)\.co/")
+_SHORT = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)([@:].+|/.*)?")
+_TAG = re.compile(r":([\w.-]+)(?=@|$)")
+_FILE_ENDINGS = (".json", ".safetensors", ".gguf")
+
+
+def is_remote(source: object) -> bool:
+    """Whether `source` is text that names a model on the Hub, and no path here."""
+    if not isinstance(source, str) or os.path.lexists(source):
+        return False
+    if _URL.match(source):
+        return True
+    if not (found := _SHORT.fullmatch(source)) or found[2].endswith(_FILE_ENDINGS):
+        return False
+    # A longer path into a folder that is here was mistyped.
+    return not ((found[3] or "").startswith("/") and os.path.lexists(found[1]))
+
+
+class Address(NamedTuple):
+    """`owner/name[@revision][/path][:tag]`, or a URL of the Hub."""
+
+    repository: str
+    revision: str | None
+    path: str
+    """Of a file or a folder in the repository; empty for its top."""
+    tag: str | None
+    """A GGUF type, such as Q4_K_M."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        extras.require("hub", f"{text!r} is no path here, and reading it from the Hub")
+        from huggingface_hub import constants, errors, parse_hf_uri
+
+        tag, uri = _TAG.search(text), _TAG.sub("", text)
+        if "://" not in uri:
+            uri = f"https://{uri}" if _URL.match(uri) else f"hf://{uri}"
+        try:
+            found = parse_hf_uri(uri.rstrip("/"), constants.ENDPOINT)
+        except errors.HfUriError as error:
+            cause = "write owner/name, with @revision, /file or :Q4_K_M if you need them"
+            raise CheckpointError(f"{text}: it names no model on the Hub: {cause}") from error
+        if found.type != "model":
+            raise CheckpointError(f"{text}: it is a {found.type} on the Hub, not a model")
+        revision = None if found.revision == "main" else found.revision
+        return cls(found.id, revision, found.path_in_repo, tag and tag[1])
+
+    def __str__(self) -> str:
+        parts = zip("@/:", self[1:], strict=True)
+        return self.repository + "".join(mark + part for mark, part in parts if part)
+
+    @property
+    def file(self) -> str | None:
+        """The name that `path` ends in, if it is that of some weights."""
+        return self.path.rpartition("/")[2] if self.path.endswith(_FILE_ENDINGS[1:]) else None
+
+    @property
+    def folder(self) -> str:
+        """What the paths of the model's files start with."""
+        is_file = self.path.endswith(_FILE_ENDINGS)
+        folder = self.path.rpartition("/")[0] if is_file else self.path
+        return folder and f"{folder}/"

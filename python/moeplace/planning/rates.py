@@ -1,0 +1,105 @@
+"""`Rates`."""
+
+import fcntl
+import mmap
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from moeplace.sizes import as_bytes, as_count
+
+_SECONDS = 1.5
+# More than the caches of any processor.
+_PROBE_BYTES = 512 << 20
+_READ_BYTES, _READERS = 1 << 20, 8
+
+
+@dataclass(frozen=True, init=False)
+class Rates:
+    """How fast a machine delivers weights, in bytes a second or as text such as "3GB".
+
+    `device` and `host` are the bandwidths of the GPU's and the CPU's memory, and `link` is that of
+    the bus between them. Where one is None, an estimate assumes a usual figure and says so.
+    """
+
+    device: int | None
+    host: int | None
+    link: int | None
+    disk: int | None
+
+    def __init__(
+        self,
+        *,
+        device: int | str | None = None,
+        host: int | str | None = None,
+        link: int | str | None = None,
+        disk: int | str | None = None,
+    ) -> None:
+        for name, rate in {"device": device, "host": host, "link": link, "disk": disk}.items():
+            rate = rate.removesuffix("/s") if isinstance(rate, str) else rate
+            vars(self)[name] = None if rate is None else as_count(name, as_bytes(name, rate), 1)
+
+    @classmethod
+    def measure(cls, path: str | os.PathLike[str] = ".") -> Self:
+        """Times this machine's memory, and the disk that holds `path`, in about three seconds.
+
+        A large file is read. For a folder or a small file, a temporary file is written beside it.
+        """
+        return cls(host=_memory_rate(), disk=_disk_rate(Path(path)))
+
+
+def _timed(threads: int, step: Callable[[int], int]) -> int:
+    """Bytes a second, while `threads` repeat a `step` that takes a number and returns its bytes."""
+
+    def repeat(number: int) -> int:
+        done = 0
+        while time.perf_counter() < start + _SECONDS:
+            done, number = done + step(number), number + threads
+        return done
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        return int(sum(pool.map(repeat, range(threads))) / (time.perf_counter() - start))
+
+
+def _memory_rate() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), cores)
+    return _timed(cores, lambda number: int(parts[number % cores].max()) * parts[0].nbytes)
+
+
+def _disk_rate(path: Path) -> int:
+    if path.is_file() and path.stat().st_size >= _PROBE_BYTES:
+        return _read_rate(path)
+    with tempfile.NamedTemporaryFile(dir=path if path.is_dir() else path.parent) as file:
+        # Random, as a file system may compress.
+        file.write(np.random.default_rng().bytes(_PROBE_BYTES // 2))
+        file.flush()
+        os.fsync(file.fileno())
+        return _read_rate(Path(file.name))
+
+
+def _read_rate(path: Path) -> int:
+    """Of scattered reads past the page cache, as the expert cache makes them."""
+    blocks = np.random.default_rng().permutation(path.stat().st_size // _READ_BYTES).tolist()
+    buffers = [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
+
+    def read(number: int) -> int:
+        offset = blocks[number % len(blocks)] * _READ_BYTES
+        return os.preadv(file, [buffers[number % _READERS]], offset)
+
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0))
+    try:
+        if sys.platform == "darwin":
+            fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
+        return _timed(_READERS, read)
+    finally:
+        os.close(file)

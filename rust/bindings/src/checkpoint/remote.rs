@@ -1,0 +1,75 @@
+//! The way to `moeplace.hub`, and what that needs to make a profile from files that are elsewhere.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use moeplace_core::checkpoint::{self as core, FileStart, RemoteModel};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::sync::PyOnceLock;
+
+use super::profile::{ModelProfile, warn_of_missing_tensors};
+use crate::errors::bad_file;
+
+/// The module `moeplace.hub`, which imports this one.
+static HUB: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("SMALL_FILES", RemoteModel::small_files())?;
+    module.add_function(wrap_pyfunction!(set_hub, module)?)?;
+    module.add_function(wrap_pyfunction!(choose_files, module)?)?;
+    module.add_function(wrap_pyfunction!(indexed_shards, module)?)?;
+    module.add_function(wrap_pyfunction!(header_goes_on, module)?)?;
+    module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
+}
+
+/// What a `function` of the hub gives for a `source`, if that names a model on the Hub.
+pub fn ask_hub<'py>(
+    function: &str,
+    source: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let Some(hub) = HUB.get(source.py()).map(|hub| hub.bind(source.py())) else { return Ok(None) };
+    let is_remote = hub.call_method1("is_remote", (source,))?.is_truthy()?;
+    is_remote.then(|| hub.call_method1(function, (source,))).transpose()
+}
+
+/// Names the module that `Checkpoint` and `ModelProfile.load` ask for what is no path here.
+#[pyfunction]
+fn set_hub(hub: &Bound<'_, PyAny>) {
+    HUB.get_or_init(hub.py(), || hub.clone().unbind());
+}
+
+/// Of a `model`'s files, the names of its index, or else of all its shards.
+#[pyfunction]
+fn choose_files(model: &str, names: BTreeSet<String>, tag: Option<&str>) -> PyResult<Vec<String>> {
+    core::choose_files(model.as_ref(), names, tag).map_err(bad_file)
+}
+
+/// The shards that a model's `index` names, each with whether the model runs without it.
+#[pyfunction]
+fn indexed_shards(name: PathBuf, index: Vec<u8>) -> PyResult<Vec<(String, bool)>> {
+    RemoteModel::with_index(name, index).shards().map_err(bad_file)
+}
+
+/// Whether the header of a file of `size` bytes is longer than this `start` of it.
+#[pyfunction]
+fn header_goes_on(size: u64, start: &[u8]) -> bool {
+    FileStart { name: "".as_ref(), len: size, bytes: start }.is_too_short()
+}
+
+/// A profile from a model's small `files` and, for each shard, its path, size and first bytes.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
+fn profile_from_headers(
+    py: Python<'_>,
+    name: String,
+    files: HashMap<String, Vec<u8>>,
+    shards: Vec<(PathBuf, u64, PyBackedBytes)>,
+) -> PyResult<ModelProfile> {
+    let starts: Vec<_> =
+        shards.iter().map(|(name, len, bytes)| FileStart { name, len: *len, bytes }).collect();
+    let model = RemoteModel { name: name.clone().into(), files };
+    let sizes = model.profile(&starts).map_err(bad_file)?;
+    warn_of_missing_tensors(py, &model.name, &sizes)?;
+    Ok(ModelProfile { sizes, name: Some(name) })
+}

@@ -1,0 +1,128 @@
+//! Matching a quantiser's rules to modules.
+//!
+//! Estimates name modules as Qwen does: `model.layers.3.mlp.experts.0.up_proj`. Rules are in the
+//! names of their model's own family.
+
+use regex_lite::Regex;
+
+/// What other families call a layer's feed-forward part.
+const BLOCKS: [&str; 5] = ["block_sparse_moe", "feed_forward", "mixer", "ffn", "moe"];
+/// Other names within that part, and the usual ones.
+const PARTS: [(&str, &str); 8] = [
+    (".w1.", ".gate_proj."),
+    (".w3.", ".up_proj."),
+    (".w2.", ".down_proj."),
+    (".switch_mlp.", ".experts.0."),
+    (".experts.gate_proj.", ".experts.0.gate_proj."),
+    (".experts.up_proj.", ".experts.0.up_proj."),
+    (".experts.down_proj.", ".experts.0.down_proj."),
+    (".shared_expert.", ".shared_experts."),
+];
+
+/// A module, under each name that it may have.
+pub(super) struct Module {
+    /// The usual name, with a dot on each side.
+    dotted: String,
+    aliases: Vec<String>,
+}
+
+impl Module {
+    pub fn new(name: &str) -> Self {
+        let dotted = format!(".{name}.");
+        let parts = PARTS.iter().map(|(other, usual)| dotted.replace(usual, other));
+        let mut aliases: Vec<_> = parts.chain([dotted.clone()]).collect();
+        for block in BLOCKS {
+            let renamed = aliases[..=PARTS.len()].iter();
+            let renamed = renamed.map(|name| name.replace(".mlp.", &format!(".{block}.")));
+            aliases.extend(renamed.collect::<Vec<_>>());
+        }
+        aliases.sort_unstable();
+        aliases.dedup();
+        Self { dotted, aliases }
+    }
+
+    pub fn is_in_a_layer(&self) -> bool {
+        self.dotted.contains(".layers.")
+    }
+
+    pub fn is_routed_expert(&self) -> bool {
+        self.dotted.contains(".experts.")
+    }
+}
+
+/// The modules that a rule is about, from the most particular kind to the least.
+pub(super) enum Target {
+    /// Whole segments of a name, with a dot on each side.
+    Named(String),
+    Matching(Regex),
+    RoutedExperts,
+    Layers,
+    /// Embeddings and the output head too.
+    Everything,
+}
+
+impl Target {
+    /// A name, a name with `*`, `re:` and an expression, or a class. `None` if the expression uses
+    /// more than regex-lite has.
+    pub fn parse(rule: &str) -> Option<Self> {
+        if let Some(source) = rule.strip_prefix("re:") {
+            return Self::regex(source);
+        }
+        if rule.starts_with(char::is_uppercase) && !rule.contains('.') {
+            return match rule {
+                "Linear" => Some(Self::Layers),
+                "Embedding" => Some(Self::Named(".embed_tokens.".into())),
+                _ if rule.ends_with("Experts") || rule.ends_with("MoE") => {
+                    Some(Self::RoutedExperts)
+                }
+                _ => None,
+            };
+        }
+        // Families differ in what comes before `layers`.
+        let is_of_a_tower = ["vis", "audio", "mtp"].iter().any(|word| rule.contains(word));
+        let start = rule.find("layers.").filter(|_| !is_of_a_tower).unwrap_or(0);
+        let rule = rule[start..].trim_matches('.');
+        if rule.contains('*') {
+            let source = regex_lite::escape(rule).replace(r"\*", ".*");
+            return Self::regex(&format!(r"(^|\.){source}(\.|$)"));
+        }
+        let dotted = BLOCKS
+            .iter()
+            .fold(format!(".{rule}."), |name, block| name.replace(&format!(".{block}."), ".mlp."));
+        Some(Self::Named(
+            PARTS.iter().fold(dotted, |name, (other, usual)| name.replace(other, usual)),
+        ))
+    }
+
+    pub fn regex(source: &str) -> Option<Self> {
+        Regex::new(source).ok().map(Self::Matching)
+    }
+
+    /// Of two rules for one module, that with the lower rank applies.
+    pub fn rank(&self) -> u8 {
+        match self {
+            Self::Named(_) => 0,
+            Self::Matching(_) => 1,
+            Self::RoutedExperts => 2,
+            Self::Layers | Self::Everything => 3,
+        }
+    }
+
+    pub fn covers(&self, module: &Module) -> bool {
+        match self {
+            Self::Named(segments) => match segments.strip_suffix(".experts.gate_up_proj.") {
+                Some(start) => {
+                    module.dotted.contains(&format!("{start}.experts."))
+                        && !module.dotted.contains("down_proj")
+                }
+                None => module.dotted.contains(segments),
+            },
+            Self::Matching(regex) => {
+                module.aliases.iter().any(|name| regex.is_match(name.trim_matches('.')))
+            }
+            Self::RoutedExperts => module.is_routed_expert(),
+            Self::Layers => module.is_in_a_layer(),
+            Self::Everything => true,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What may be wrong with a profile.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::wire_enum;
+
+wire_enum! {
+    /// Why a profile may be wrong.
+    Doubt as "warning" {
+        /// The configuration has keys that may change a size, and whose meaning is not known.
+        UnknownKeys = "unknown_config_keys",
+        /// Some rules of its quantisation could not be applied.
+        UnknownQuantization = "unknown_quantization_rules",
+        /// No estimate was ever compared with a model of this type.
+        UnknownModelType = "unknown_model_type",
+        /// A GGUF file has types that only a fork of llama.cpp knows.
+        UnknownTensorTypes = "unknown_tensor_types",
+        /// The files lack tensors that the index or the configuration promises.
+        TensorsMissing = "tensors_missing",
+    }
+}
+
+/// A doubt about a profile. Every plan for it repeats this.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Warning {
+    /// For programs.
+    pub code: Doubt,
+    /// For people.
+    pub detail: String,
+}
+
+/// Some `items` for a message: the first dozen, and how many more there are.
+pub(crate) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(12).map(|item| format!("{item:.80}")).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,104 @@
+//! TensorRT-LLM. It offloads nothing.
+
+use super::flags::{budget_and_free, fraction};
+use super::{Engine, Flags, foreign_files};
+use crate::config::WorkerType;
+use crate::model::ModelProfile;
+use crate::planner::headroom::Need;
+use crate::planner::job::History;
+use crate::planner::speed::{Pace, Traffic};
+use crate::planner::{
+    Content, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
+};
+use crate::size::GIB;
+
+pub(super) struct Trtllm;
+
+impl Engine for Trtllm {
+    fn refusal(&self, profile: &ModelProfile, request: &Request) -> Option<String> {
+        let has_no_gpu = request.hardware.device_free_bytes == Some(0);
+        let cause = "that engine needs a GPU, and this hardware has none";
+        foreign_files(profile, request).or(has_no_gpu.then(|| cause.into()))
+    }
+
+    fn usable(&self, hardware: &Hardware) -> Hardware {
+        hardware.clone()
+    }
+
+    fn need(&self, _: Tier, computes: bool) -> Need {
+        if computes { Need::new(3 * GIB, 5) } else { Need::new(6 * GIB, 2) }
+    }
+
+    fn converted(&self, _: &ModelProfile, _: &Hardware) -> Option<ModelProfile> {
+        None
+    }
+
+    fn can_draft(&self, _: &Request) -> bool {
+        true
+    }
+
+    fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
+        let states = job.recurrent_requests().saturating_add(2);
+        job.history_bytes(draft_tokens, History { spare_tokens: 256, windows: None, states })
+    }
+
+    fn layouts(&self, _: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
+        Err(match base.residency {
+            Residency::DenseDiskStream => "trtllm has no disk tier",
+            Residency::FullyResident | Residency::LayerwiseHost => "trtllm has no expert offload",
+        })
+    }
+
+    fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
+        let mut usage = Usage::of(job, layout);
+        usage.add(Tier::Device, Content::LookupTables, job.profile.lookup_bytes);
+        usage
+    }
+
+    fn notes(&self, _: &Job<'_>, _: &Layout) -> Vec<Reason> {
+        Vec::new()
+    }
+
+    fn settings(&self, job: &Job<'_>, _: &Layout) -> Flags {
+        let mut flags = Flags::for_revision("--hf_revision", job.request);
+        // Without it, a prompt of more than 8,192 tokens is refused.
+        flags.switch("--enable_chunked_prefill");
+        if job.is_recurrent() {
+            // It sets a recurrent state aside for each request of its largest batch.
+            flags.set("--max_batch_size", job.recurrent_requests());
+        }
+        flags
+    }
+
+    fn flags(&self, plan: &Plan) -> Option<Flags> {
+        let (mut flags, (budget, free)) = (Flags::default(), budget_and_free(plan));
+        flags.set("--max_seq_len", plan.request_tokens);
+        // The fraction is the KV cache's, of what the weights leave.
+        let weights = plan.device_bytes.saturating_sub(plan.bytes_of(Content::KvCache));
+        let spare = fraction(budget.saturating_sub(weights), free.saturating_sub(weights));
+        flags.set("--free_gpu_memory_fraction", spare);
+        if plan.worker != WorkerType::Regular {
+            let role = if plan.worker == WorkerType::Prefill { "context" } else { "generation" };
+            flags
+                .set("--server_role", role)
+                .set("--set", "cache_transceiver_config.backend=DEFAULT");
+        }
+        if let tokens @ 1.. = plan.layout.draft_tokens {
+            flags.set("--set", "speculative_config.decoding_type=MTP");
+            flags.set("--set", format_args!("speculative_config.max_draft_len={tokens}"));
+        }
+        Some(flags)
+    }
+
+    fn command(&self, plan: &Plan) -> Vec<String> {
+        vec!["trtllm-serve".into(), plan.model_word()]
+    }
+
+    fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
+        Traffic::with_copies(plan, profile, misses)
+    }
+
+    fn pace(&self, _: &Plan) -> Pace {
+        Pace::GPU_SERVER
+    }
+}

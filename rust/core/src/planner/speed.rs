@@ -1,0 +1,192 @@
+//! How fast a plan decodes one request with a short context: the bytes that a token reads, over the
+//! rates at which a machine delivers them.
+
+use serde::{Deserialize, Serialize};
+
+use super::misses::BEST_AND_WORST;
+use super::{Misses, Plan, PlanError, Residency, Tier};
+use crate::config::{WireEnum, wire_enum};
+use crate::model::ModelProfile;
+
+/// The wait for a layer's first byte from disk, with the threads that wake for it.
+const DISK_LATENCY_SECONDS: f64 = 0.3e-3;
+/// Machines differ from the rates that are assumed for them by about this factor, either way.
+const ASSUMED_SPREAD: f64 = 1.7;
+
+wire_enum! {
+    /// What a token's weights pass through.
+    Channel as "channel" {
+        /// A GPU's memory.
+        Device = "device",
+        /// The CPU's memory.
+        Host = "host",
+        /// The bus from the host to a GPU.
+        Link = "link",
+        /// The disk.
+        Disk = "disk",
+    }
+}
+
+/// Bytes a second. Those that are not known are assumed.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[allow(missing_docs, reason = "they are the channels")]
+pub struct Rates {
+    pub device: Option<u64>,
+    pub host: Option<u64>,
+    pub link: Option<u64>,
+    pub disk: Option<u64>,
+}
+
+/// Bytes through each channel, for one token.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[allow(missing_docs, reason = "they are the channels")]
+pub struct Traffic {
+    pub device: f64,
+    pub host: f64,
+    pub link: f64,
+    pub disk: f64,
+}
+
+/// How near an engine comes to a machine's rates.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    /// The share of the memory's rate at which its kernels go through weights.
+    pub efficiency: f64,
+    /// What a layer takes whatever its size.
+    pub layer_seconds: f64,
+    /// The share of the time for copies and reads that computing with resident experts can hide.
+    pub overlap: f64,
+    /// It may be faster or slower by this factor.
+    pub spread: f64,
+}
+
+impl Pace {
+    /// Of an engine that replays CUDA graphs. It was not compared with real runs.
+    pub const GPU_SERVER: Self =
+        Self { efficiency: 0.7, layer_seconds: 60e-6, overlap: 0.0, spread: 2.0 };
+}
+
+/// An estimate for decoding.
+#[derive(Clone, Debug, Serialize)]
+pub struct Speed {
+    /// The likeliest figure.
+    pub tokens_per_second: f64,
+    /// The low end of the range.
+    pub slowest: f64,
+    /// Its high end.
+    pub fastest: f64,
+    /// The channel that takes the most time, or `None` if the engine's own work takes more.
+    pub bottleneck: Option<Channel>,
+    /// The share of the routed experts that are where they are computed.
+    pub hit_rate: f64,
+    /// The others.
+    pub loads_per_token: f64,
+    /// Experts that are read from disk.
+    pub disk_reads_per_token: f64,
+    /// What a token reads.
+    pub bytes_per_token: Traffic,
+    /// Whether the misses are those of typical traffic, rather than of a trace.
+    pub is_typical: bool,
+    /// The channels in use whose rates were not given, with the rates that stand in.
+    pub assumed_rates: Vec<(Channel, u64)>,
+}
+
+impl Traffic {
+    /// For an engine that computes in one place, to which it copies whatever is elsewhere.
+    pub(super) fn with_copies(plan: &Plan, profile: &ModelProfile, misses: Misses) -> Self {
+        let (layout, all) = (&plan.layout, profile.token_bytes() as f64);
+        let cached = profile.token_bytes_in(0..plan.caches(profile).layers) as f64;
+        let moved_layers = match layout.offload {
+            _ if layout.layer_window > 0 => profile.num_layers,
+            Some(offload) if !offload.experts_only => offload.layers,
+            _ => 0,
+        };
+        let moved = profile.layer_bytes.iter().take(moved_layers).sum::<u64>() as f64;
+        let disk = cached * misses.disk + if layout.layers_on_disk { moved } else { 0.0 };
+        match plan.compute_tier() {
+            Tier::Host => Self { host: all, disk, ..Self::default() },
+            Tier::Device if plan.hardware.unified => Self { device: all, disk, ..Self::default() },
+            Tier::Device => {
+                Self { device: all, host: 0.0, link: cached * misses.first + moved, disk }
+            }
+        }
+    }
+
+    fn by_channel(self) -> [f64; 4] {
+        [self.device, self.host, self.link, self.disk]
+    }
+}
+
+/// The rates of a recent desktop, laptop or server.
+fn usual_rates(plan: &Plan) -> [u64; 4] {
+    let device = match &plan.hardware {
+        hardware if hardware.unified => 200,
+        hardware if hardware.has_large_device() => 2500,
+        _ => 700,
+    };
+    [device, 50, 20, 3].map(|gigabytes| gigabytes * 1_000_000_000)
+}
+
+impl Plan {
+    /// How fast it decodes the model of this `profile`, with the misses of a trace if one was `replayed`.
+    pub fn speed(
+        &self,
+        profile: &ModelProfile,
+        rates: Rates,
+        replayed: Option<Misses>,
+    ) -> Result<Speed, PlanError> {
+        self.check_model(profile)?;
+        let engine = self.engine_name().engine();
+        let converted = engine.converted(profile, &self.hardware);
+        let (profile, pace) = (converted.as_ref().unwrap_or(profile), engine.pace(self));
+        let mut misses = replayed.unwrap_or_else(|| self.typical_misses(profile));
+        if self.layout.residency != Residency::DenseDiskStream {
+            misses.disk = 0.0;
+        }
+        let (given, usual) =
+            ([rates.device, rates.host, rates.link, rates.disk], usual_rates(self));
+        let (layers, top_k) = (self.caches(profile).layers as f64, profile.top_k as f64);
+        let experts_share = profile.token_bytes_in(0..profile.moe_layers.len()) as f64
+            / profile.token_bytes().max(1) as f64;
+
+        // `luck` is 1 for the fast end of the range, and -1 for the slow end.
+        let times = |luck: i32, power: f64| {
+            let power = if replayed.is_some() { 1.0 } else { power };
+            let misses = Misses { first: misses.first.powf(power), disk: misses.disk.powf(power) };
+            let bytes = engine.traffic(self, profile, misses).by_channel();
+            let [device, host, link, disk] = std::array::from_fn(|at| {
+                let assumed = usual[at] as f64 * ASSUMED_SPREAD.powi(luck);
+                bytes[at] / given[at].map_or(assumed, |rate| rate.max(1) as f64)
+            });
+            let waits = layers * (1.0 - (1.0 - misses.disk).powf(top_k)) * DISK_LATENCY_SECONDS;
+            let parts = [device / pace.efficiency, host / pace.efficiency, link, disk + waits];
+            let hits_seconds = (parts[0] + parts[1]) * experts_share * (1.0 - misses.first);
+            let hidden = (pace.overlap * (link + disk)).min(hits_seconds);
+            let fixed = profile.num_layers as f64 * pace.layer_seconds;
+            let seconds = parts.iter().sum::<f64>() + fixed - hidden;
+            (pace.spread.powi(luck) / seconds, parts, fixed)
+        };
+        let (tokens_per_second, parts, fixed) = times(0, 1.0);
+        let longest = Channel::MEMBERS.iter().zip(parts).max_by(|a, b| a.1.total_cmp(&b.1));
+        let bytes_per_token = engine.traffic(self, profile, misses);
+        let is_assumed =
+            |&at: &usize| given[at].is_none() && bytes_per_token.by_channel()[at] > 0.0;
+        Ok(Speed {
+            tokens_per_second,
+            slowest: times(-1, BEST_AND_WORST[1]).0,
+            fastest: times(1, BEST_AND_WORST[0]).0,
+            bottleneck: longest
+                .filter(|&(_, seconds)| seconds > fixed)
+                .map(|(&channel, _)| channel),
+            hit_rate: 1.0 - misses.first * layers / profile.moe_layers.len() as f64,
+            loads_per_token: misses.first * layers * top_k,
+            disk_reads_per_token: misses.disk * layers * top_k,
+            bytes_per_token,
+            is_typical: replayed.is_none() && self.layout.expert_cache.is_some(),
+            assumed_rates: (0..4)
+                .filter(is_assumed)
+                .map(|at| (Channel::MEMBERS[at], usual[at]))
+                .collect(),
+        })
+    }
+}
