@@ -1,5 +1,6 @@
 """Estimates from a bare configuration, against the weights that transformers makes for it."""
 
+import copy
 import re
 import warnings
 from pathlib import Path
@@ -9,7 +10,9 @@ import torch
 import transformers
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from moeplace import CheckpointError, ModelProfile
+from moeplace import Hardware, ModelProfile, plan
+from moeplace.hf import skeleton
+from moeplace.hf.sources import are_experts_only_joined
 
 ROUTED = {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
 GEMMA = {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
@@ -44,7 +47,7 @@ def auto_class(config_class):
 
 def moe_types():
     """Every model type with a count of experts in its configuration, or in that of its text model."""
-    models, counted = Path(transformers.__file__).with_name("models"), set()
+    models = Path(transformers.__file__).with_name("models")
     sources = {}
     for kind in transformers.CONFIG_MAPPING:
         files = (models / model_type_to_module_name(kind)).glob("configuration_*.py")
@@ -53,12 +56,45 @@ def moe_types():
     names = "|".join(counted)
     wrappers = {kind for kind, text in sources.items() if re.search(f'"({names})"', text)}
     for kind in sorted(counted | wrappers):
-        if auto_class(transformers.CONFIG_MAPPING[kind]):
-            try: config = transformers.AutoConfig.for_model(kind, dtype="bfloat16", **SETTINGS.get(kind, {}))
-            except Exception as e: print("CFG",kind,repr(e)[-150:]); continue
+        # A draft model for Gemma 4 cannot be made alone.
+        if auto_class(transformers.CONFIG_MAPPING[kind]) and kind != "gemma4_assistant":
+            settings = SETTINGS.get(kind, {})
+            config = transformers.AutoConfig.for_model(kind, dtype="bfloat16", **settings)
             if re.search(r'_experts": [1-9]', config.to_json_string(use_diff=False)):
                 yield kind, config
 
 
 with warnings.catch_warnings(action="ignore"):
     CONFIGS = dict(moe_types())
+
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def estimate(kind, folder):
+    CONFIGS[kind].save_pretrained(folder)
+    return ModelProfile.load(folder / "config.json")
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_an_estimate_is_within_2_percent_and_raises_no_doubt(kind, tmp_path):
+    profile, config = estimate(kind, tmp_path), copy.deepcopy(CONFIGS[kind])
+    with torch.device("meta"):
+        model = auto_class(type(config)).from_config(config, dtype=torch.bfloat16)
+    # transformers does not build the layers for multi-token prediction.
+    estimated = profile.total_bytes - profile.mtp_bytes
+    assert estimated == pytest.approx(2 * model.num_parameters(), rel=0.02)
+    assert profile.warnings == []
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_plan_has_a_command_just_if_the_back_end_takes_the_model(kind, tmp_path):
+    profile = estimate(kind, tmp_path)
+    try:
+        empty = skeleton.build(kind, copy.deepcopy(CONFIGS[kind]), torch.bfloat16)
+        runs = are_experts_only_joined(empty.model, list(empty.experts))
+    except ValueError:
+        runs = False
+    made = plan(profile, hardware=Hardware(device_free_bytes=0, host_free_bytes="99T"))
+    refusals = [reason for reason in made.explanation if reason.code == "model_not_runnable"]
+    assert bool(refusals) == (not runs or profile.to_dict()["lookup_bytes"] > 0)

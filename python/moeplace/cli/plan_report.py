@@ -1,4 +1,4 @@
-"""A plan, for people."""
+"""A plan, for people: the verdict and the command, then what fills each kind of memory."""
 
 from itertools import accumulate, pairwise
 
@@ -6,58 +6,146 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moeplace import ModelProfile, Plan
+from moeplace import ModelProfile, Plan, Speed, WorkerType
 from moeplace.planning.fields import Allocation
 from moeplace.sizes import format_size
 
 _BAR_WIDTH = 60
 # Letters keep the bar readable without colour, and in any encoding.
 _CONTENTS = {
-    "weights": ("W", "other weights", "blue"),
-    "mtp": ("M", "MTP layers", "magenta"),
+    "weights": ("W", "weights other than experts", "blue"),
+    "lookup_tables": ("T", "lookup tables", "blue"),
+    "mtp": ("M", "multi-token prediction layers", "magenta"),
     "kv_cache": ("K", "KV cache", "yellow"),
     "experts": ("E", "experts", "green"),
-    "staging": ("S", "staging", "cyan"),
+    "staging": ("S", "buffers for reads and copies", "cyan"),
     "rounding": ("R", "rounding of pinned buffers", "red"),
 }
-_LEVEL_STYLES = {"decision": "green", "warning": "yellow", "rejection": "dim"}
+_CHANNELS = {
+    "device": "the GPU's memory",
+    "host": "the host's memory",
+    "link": "the link to the GPU",
+    "disk": "the disk",
+    None: "the engine's work for each layer",
+}
+# The verdict says these.
+_SAID = {"single_device_scope", "fully_resident_selected", "expert_cache_selected"}
+_SAID |= {"resident_layers_selected", "model_not_runnable"}
 
 
 def print_plan(
-    plan: Plan, profile: ModelProfile, expected: dict[str, float] | None, command: str
+    plan: Plan, profile: ModelProfile, speeds: dict[str, Speed], command: str | None, headroom: str
 ) -> None:
+    """`speeds` are by the traffic that they assume, and `headroom` says where that came from."""
     console = Console(highlight=False, markup=False, emoji=False)
+    for reason in plan.explanation:
+        if reason.code == "model_not_runnable":
+            console.print(f"{_sentence(reason.detail)}\n", style="bold red")
+            console.print("A serving loop of your own could hold it like this.")
+    console.print(_placement(plan, profile), style="bold")
+    if command and plan.worker != WorkerType.Prefill:
+        for traffic, speed in speeds.items():
+            console.print(_speed(speed, traffic))
+        if assumed := next(iter(speeds.values())).assumed_rates:
+            rates = " and ".join(f"{r / 1e9:g} GB/s for {_CHANNELS[c]}" for c, r in assumed.items())
+            flags = [f"--{channel}-rate" for channel in assumed]
+            flags += ["--measure"] if assumed.keys() & {"host", "disk"} else []
+            console.print(f"That assumes {rates}. For a closer figure: {', '.join(flags)}.")
+    if command:
+        # Not through the console: a wrapped line cannot be pasted.
+        print(f"\n{command}", flush=True)
+
     size = f"{'about ' * profile.estimated}{format_size(profile.total_bytes)}"
     console.print(
-        f"{size}: {len(profile.moe_layers)} MoE layers, top-{profile.top_k} of "
-        f"{profile.num_experts} experts of {format_size(profile.slot_bytes)}"
+        f"\nThe model is {size}. It has {len(profile.moe_layers)} MoE layers, and a token uses "
+        f"{profile.top_k} of the {profile.num_experts} experts in each. The KV cache is for "
+        f"{plan.context_tokens:,} tokens."
     )
-    runtime, context = plan.runtime or "moeplace", f"{plan.context_tokens:,} tokens"
-    console.print(f"{plan.residency} on {runtime}, {plan.worker} worker, {context}", style="bold")
-    if plan.hardware.unified and plan.device_budget_bytes:
-        _print_tier(console, "unified", plan.device_budget_bytes, list(plan.allocations))
-    else:
-        for tier in ("device", "host"):
-            if parts := [part for part in plan.allocations if part.tier == tier]:
-                _print_tier(console, tier, getattr(plan, f"{tier}_budget_bytes"), parts)
-
-    reasons = Table.grid(padding=(0, 2))
+    _print_memory(console, plan)
+    console.print(f"\nHeadroom is left free for the engine itself and its activations: {headroom}.")
+    notes = Table.grid(padding=(0, 2))
     for reason in plan.explanation:
-        reasons.add_row(Text(reason.level, _LEVEL_STYLES[reason.level]), reason.detail)
-    if expected:
-        rate, loads = expected["hit_rate"], expected["loads_per_token"]
-        reasons.add_row("expected", f"a hit rate of {rate:.1%}, and {loads:.1f} loads per token")
-    console.print("", reasons, "", sep="\n")
-    # Not through the console: a wrapped line cannot be pasted.
-    print(command)
+        if reason.level != "rejection" and reason.code not in _SAID:
+            label = Text("warning", "yellow") if reason.level == "warning" else Text("note")
+            notes.add_row(label, _sentence(reason.detail))
+    if notes.rows:
+        console.print("", notes, sep="\n")
 
 
-def _print_tier(console: Console, name: str, budget: int, parts: list[Allocation]) -> None:
-    ends = list(accumulate((part.bytes for part in parts), initial=0))
+def _sentence(text: str) -> str:
+    is_name = text.startswith(("vllm", "sglang", "moeplace"))
+    return f"{text if is_name else text[0].upper() + text[1:]}."
+
+
+def _placement(plan: Plan, profile: ModelProfile) -> str:
+    has_gpu = plan.compute_tier == "device" and not plan.hardware.unified
+    home = "on the GPU" if has_gpu else "in memory"
+    start = f"With {plan.engine}"
+    if plan.worker != WorkerType.Regular:
+        start += f" as a {plan.worker} worker"
+    if plan.residency == "fully_resident":
+        return f"{start}, the whole model fits {home}."
+    experts = len(profile.moe_layers) * profile.num_experts
+    resident, cache = plan.resident_layers * profile.num_experts, plan.expert_cache
+    shares = []
+    if not cache:
+        on_gpu = plan.bytes_of("experts", "device")
+        shares.append(f"{on_gpu / (on_gpu + plan.bytes_of('experts', 'host')):.0%} {home}")
+    elif on_device := min(cache.device_slots or resident, experts):
+        shares.append(f"{on_device / experts:.0%} {home}")
+    if plan.residency == "layerwise_host":
+        shares.append("the rest in host memory")
+    else:
+        if cache and cache.host_slots:
+            share = min(cache.host_slots / experts, 1)
+            shares.append(f"{share:.0%} cached in {'host ' * has_gpu}memory")
+        shares.append("the rest on disk" if shares else "all on disk")
+    others = "Some of the other weights are elsewhere too" if plan.streams_layers else None
+    others = others or f"The other weights are {home}"
+    return f"{start}, the experts are {', '.join(shares)}. {others}."
+
+
+def _speed(speed: Speed, traffic: str) -> str:
+    def rounded(rate: float) -> str:
+        return f"{float(f'{rate:.2g}'):g}"
+
+    text = (
+        f"Expect {rounded(speed.slowest)} to {rounded(speed.fastest)} tokens a second for one "
+        f"request, limited by {_CHANNELS[speed.bottleneck]}."
+    )
+    if speed.loads_per_token:
+        text += (
+            f" With {traffic} the hit rate is {speed.hit_rate:.1%}, and a token loads "
+            f"{speed.loads_per_token:.1f} experts"
+        )
+        disk = speed.bytes_per_token["disk"]
+        text += f" and reads {format_size(round(disk))} from disk." if disk else "."
+    return text
+
+
+def _print_memory(console: Console, plan: Plan) -> None:
+    hardware = plan.hardware
+    if hardware.unified and plan.device_budget_bytes:
+        free = min(filter(None, (hardware.device_free_bytes, hardware.host_free_bytes)), default=0)
+        _print_tier(console, "Unified memory", plan.device_budget_bytes, free, plan.allocations)
+        return
+    for tier, name in (("device", "GPU"), ("host", "Host")):
+        if parts := tuple(part for part in plan.allocations if part.tier == tier):
+            free = getattr(hardware, f"{tier}_free_bytes") or 0
+            _print_tier(console, name, getattr(plan, f"{tier}_budget_bytes"), free, parts)
+
+
+def _print_tier(
+    console: Console, name: str, budget: int, free: int, parts: tuple[Allocation, ...]
+) -> None:
+    used, free = sum(part.bytes for part in parts), max(free, budget)
+    rows = [(*_CONTENTS[part.content], part.bytes) for part in parts]
+    rows += [(".", "unused", "dim", budget - used), ("-", "headroom", "dim", free - budget)]
+    ends = [end * _BAR_WIDTH // free for end in accumulate((row[3] for row in rows), initial=0)]
     bar, legend = Text(), Table.grid(padding=(0, 1, 0, 2), pad_edge=True)
-    for part, (start, end) in zip(parts, pairwise(ends), strict=True):
-        letter, label, style = _CONTENTS[part.content]
-        bar.append(letter * (end * _BAR_WIDTH // budget - start * _BAR_WIDTH // budget), style)
-        legend.add_row(Text(letter, style), label, format_size(part.bytes))
-    console.print(f"\n{name}: {format_size(ends[-1])} of a budget of {format_size(budget)}")
-    console.print(Text.assemble("[", bar, ("." * (_BAR_WIDTH - len(bar)), "dim"), "]"), legend)
+    for (letter, label, style, size), (start, end) in zip(rows, pairwise(ends), strict=True):
+        bar.append(letter * (end - start), style)
+        if size:
+            legend.add_row(Text(letter, style), label, format_size(size))
+    console.print(f"\n{name}: {format_size(used)} of {format_size(free)} free")
+    console.print(Text.assemble("[", bar, "]"), legend)

@@ -19,7 +19,7 @@ from moeplace.hf.layout import SlotViews, match_parts, scratch_bytes, torch_dtyp
 from moeplace.hf.memory import Memory
 from moeplace.hf.observing import Parts
 from moeplace.hf.passes import Passes
-from moeplace.hf.sources import find_sources
+from moeplace.hf.sources import are_experts_only_joined, find_sources
 from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
 from moeplace.sizes import as_bytes
 
@@ -55,6 +55,9 @@ def load(
 
     # A model that cannot be run is refused before its weights are downloaded.
     empty = skeleton.build(source, copy.deepcopy(config), dtype or torch.float32)
+    if hub.is_remote(source) and not are_experts_only_joined(empty.model, list(empty.experts)):
+        cause = "transformers rearranges the published experts of that type as it loads them"
+        raise ValueError(f"{source}: moeplace cannot run {config.model_type}: {cause}")
     folder = hub.local_copy(source)
     survey = Checkpoint(folder)
     if dtype is None:

@@ -50,7 +50,7 @@ class Memory:
         )
         self.tier: Tier = HostTier(self.cache)
         if host_slots:
-            self.tier = DeviceTier(self.cache, device, slots, policy)
+            self.tier = DeviceTier(self.cache, device, slots, policy, plan.resident_layers)
 
     def recover(self) -> None:
         """After a failed read. Mending the files may have changed them, so all that came from them

@@ -44,11 +44,26 @@ class Source:
         """
         if self.converter is None:
             return [self.tensors[0][0]]
-        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
-        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+        if not _only_joins(self.converter):
             return None
         first = {pattern: name for name, pattern in reversed(self.tensors)}
         return [first[pattern] for pattern in self.converter.source_patterns if pattern in first]
+
+
+def are_experts_only_joined(model: Any, modules: list[str]) -> bool:
+    """Whether no rule does more than join tensors to make the weights of these expert `modules`."""
+    names = [name for name in model.state_dict() if name.rpartition(".")[0] in modules]
+    return all(
+        _only_joins(rule)
+        for rule in get_model_conversion_mapping(model)
+        if isinstance(rule, WeightConverter)
+        and any(name.endswith(tuple(rule.target_patterns)) for name in names)
+    )
+
+
+def _only_joins(converter: Any) -> bool:
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    return steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
 
 
 def find_sources(model: Any, names: list[str]) -> dict[str, Source]:

@@ -53,13 +53,23 @@ class HostTier:
 
 
 class DeviceTier:
-    """Slots on a GPU. Their misses are served by the cache, and uploaded a round at a time."""
+    """Slots on a GPU. Their misses are served by the cache, and uploaded a round at a time.
 
-    def __init__(self, cache: ExpertCache, device: Device, slots: int, policy: str) -> None:
+    The experts of the last `resident_layers` stay once they are there, so the cache can drop them.
+    """
+
+    def __init__(
+        self, cache: ExpertCache, device: Device, slots: int, policy: str, resident_layers: int
+    ) -> None:
         profile = cache.checkpoint.profile
         layers = range(len(profile.moe_layers))
         self._cache, self._device, self._count = cache, device, slots
-        self._pool = ExpertPool(len(layers), profile.num_experts, slots=slots, policy=policy)
+        pinned = np.zeros((len(layers), profile.num_experts), bool)
+        # Weights that are wider than planned may have left fewer slots.
+        pinned[len(layers) - min(resident_layers, (slots - 1) // profile.num_experts) :] = True
+        self._pool = ExpertPool(*pinned.shape, slots=slots, policy=policy, pinned=pinned)
+        # A new pool takes its pinned experts to be loaded.
+        self._pool.clear()
         raw = device.slots(slots, profile.slot_bytes)
         self._host_parts = [cache.parts(layer) for layer in layers]
         self._parts = [
