@@ -1,12 +1,13 @@
 """What a loaded model has done: its counts, and its routing."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeplace import Plan, PoolStats, Trace
+from moeplace import ExpertCache, Plan, PoolStats, Trace
 from moeplace.hf.labels import Labels
 from moeplace.hf.memory import Memory
 from moeplace.hf.passes import Passes
@@ -65,6 +66,16 @@ def stats(model: Any) -> Stats:
         host_pool=host_counts,
         plan=memory.plan,
     )
+
+
+def cache_of(model: Any) -> ExpertCache:
+    """The expert cache in host memory of a model from `load`."""
+    return _parts(model).memory.cache
+
+
+def save_state(model: Any, path: str | os.PathLike[str]) -> None:
+    """Writes which experts are cached and what the policy has learned, for `load(state=path)`."""
+    cache_of(model).save(path)
 
 
 class Recorder:
