@@ -23,6 +23,14 @@ BASE = {
     "max_position_embeddings": 65536,
     "torch_dtype": "bfloat16",
 }
+# With these, three layers in four are recurrent.
+LINEAR = {
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+    "full_attention_interval": 4,
+}
 
 
 def write_config(folder, **changes):

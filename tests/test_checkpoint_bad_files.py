@@ -47,7 +47,7 @@ KEY = struct.pack("<Q", 1) + b"k"
         (gguf_start(0, 1) + struct.pack("<Q", 2**40), "a name of"),
         (gguf_start(0, 1) + KEY + struct.pack("<IIQ", 9, 8, 2**50), "absurd array"),
         (gguf_start(0, 1) + KEY + struct.pack("<IIQ", 9, 10, 2**63), "past the end"),
-        (gguf_start(1, 0) + KEY + struct.pack("<IQIQ", 1, 32, 99, 0), "unknown ggml type 99"),
+        (gguf_start(1, 0) + KEY + struct.pack("<IQIQ", 1, 32, 99, 0), "has no bytes"),
         (gguf_start(1, 0) + KEY + struct.pack("<IQIQ", 1, 31, 2, 0), "whole Q4_0 blocks"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -220,7 +220,8 @@ def test_real_indexes(tmp_path, model, layers, experts, top_k, parts):
 def test_real_configs(tmp_path, model, experts, top_k):
     shutil.copyfile(public_file(f"../configs/{model}/config.json"), tmp_path / "config.json")
     write_sparse(tmp_path / "model.safetensors", {"layers.0.ffn.w": ("U8", [experts, 2, 2])})
-    profile = ModelProfile.load(tmp_path)
+    with pytest.warns(UserWarning, match="a part of the model"):
+        profile = ModelProfile.load(tmp_path)
     assert (profile.num_experts, profile.top_k) == (experts, top_k)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import numpy as np
@@ -26,9 +27,17 @@ def test_the_report_and_the_json_agree(run):
     assert (status, errors) == (0, "")
     assert made == planned(estimate(), 8 * GIB, 2**40 // 10, policy=None)
     expected = simulate(TRACE, slots=made.expert_cache.device_slots)
-    assert fields["expected"]["loads_per_token"] == expected.loads_per_token
+    assert fields["expected"]["loads_per_token"] == pytest.approx(expected.loads_per_token)
     for words in ("[WWW", "KV cache", "estimated", f"{expected.hit_rate:.1%}", fields["command"]):
-        assert words in report
+        assert words in " ".join(report.split())
+    assert report.index("tokens a second") < report.index(fields["command"]) < report.index("[WWW")
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "sglang"])
+def test_the_report_is_in_plain_words(run, runtime):
+    report = run(f". --device-memory 8G --host-memory 9G --runtime {runtime} --disk-rate 2GB")[1]
+    assert ("on disk" in report, "headroom" in report) == (True, True)
+    assert not re.search("rejection|[a-z]_[a-z]", re.sub("(?m)^(python|moeplace) .*", "", report))
 
 
 @pytest.mark.parametrize("runtime", ["sglang", "vllm"])
@@ -42,7 +51,7 @@ def test_the_command_survives_the_shell(run, tmp_path):
     (folder := tmp_path / "it's [b]$HOME; `x`").mkdir()
     write_family(folder)
     report = run(f"{shlex.quote(folder.name)} {BOX} --runtime vllm --worker decode")[1]
-    words = shlex.split(report.splitlines()[-1])
+    (words,) = (shlex.split(line) for line in report.splitlines() if line.startswith("vllm serve"))
     assert words[:3] == ["vllm", "serve", str(folder)]
     assert json.loads(words[-1])["kv_role"] == "kv_consumer"
 
@@ -70,6 +79,10 @@ def test_run_records_are_read_however_they_were_joined(run, tmp_path, form):
         (". --device-memory 0 --host-memory 1M", "missing from the host budget"),
         (". --runtime external", "no local memory"),
         (". --worker encode", "Unknown worker type"),
+        (". --device-memory 24", "add a unit"),
+        (". --headroom 100%", "--headroom must be"),
+        (". --disk-rate 0", "--disk-rate must be at least 1"),
+        (". --runtime llama.cpp", "not a GGUF file"),
         (". --context 0", "--context must be at least 1"),
         (". --planner-policy trace.npz", "trace.npz: "),
         (". --run-records config.json", "config.json: not a valid run record"),

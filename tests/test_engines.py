@@ -1,4 +1,7 @@
-"""Plans for SGLang, vLLM and TensorRT-LLM: what each can do, its flags, and the gateway."""
+"""Plans for each engine: what it can do, its flags, and the gateway.
+
+`tests/engines` gives the commands to vLLM and SGLang themselves, and `tests/llama` to llama.cpp.
+"""
 
 import json
 import subprocess
@@ -11,11 +14,13 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from configs import GIB, MIB, codes, estimate, planned
-from moeplace import Hardware, PlanError, plan
+from configs import GIB, LINEAR, MIB, codes, estimate, planned
+from moeplace import AutomaticPlannerPolicy, Hardware, PlanError, plan
 from servers import free_port, serving
 
 MODEL, DRAFTING = estimate(), estimate(num_nextn_predict_layers=1).replace(name="org/m")
+GGUF, POLICY = MODEL.replace(storage="gguf", name="/m.gguf"), AutomaticPlannerPolicy()
+HYBRID = estimate(**LINEAR)
 
 
 def flags(made):
@@ -25,9 +30,12 @@ def flags(made):
 
 
 def test_sglang_pages_equal_slots_and_does_not_draft_then():
-    made = planned(DRAFTING, 8 * GIB, 32 * GIB, runtime="sglang", policy=None)
+    made = planned(DRAFTING, 8 * GIB, 32 * GIB, runtime="sglang", policy=POLICY)
     given, resident = flags(made), made.expert_cache.device_slots // 16
-    assert (given["--enable-paged-experts"], given["--mem-fraction-static"]) == (True, "0.7")
+    assert given["--enable-paged-experts"]
+    # The fraction is of what the CUDA context leaves, and must cover the plan.
+    static = float(given["--mem-fraction-static"]) * (8 * GIB - 600 * MIB)
+    assert made.device_bytes + 200 * MIB < static < 7 * GIB
     assert given["--paged-experts-num-resident"] == str(resident) == "26"
     assert made.pool().slots_per_layer == [resident] * 16
     assert (made.draft_tokens, "--speculative-algorithm" in given) == (0, False)
@@ -39,8 +47,8 @@ def test_sglang_uses_its_disk_tier_only_for_checkpoints_that_it_can():
     given = flags(made)
     assert (given["--paged-experts-enable-disk"], "disk_copy_needed" in codes(made)) == (True, True)
     # No layer has more slots on the device than rows on the host.
-    assert given["--paged-experts-host-memory-gb"] == str(15 * 16 * 12 / 1024)
-    assert given["--paged-experts-num-resident"] == "15"
+    assert given["--paged-experts-host-memory-gb"] == "3"
+    assert given["--paged-experts-num-resident"] == "16"
     with pytest.raises(PlanError, match="a tensor for each expert"):
         planned(MODEL.replace(storage="stacked"), 8 * GIB, 3 * GIB, runtime="sglang")
 
@@ -49,6 +57,68 @@ def test_sglang_offloads_whole_layers_where_top_k_slots_do_not_fit():
     made = planned(MODEL, 1300 * MIB, 99 * GIB, runtime="sglang")
     assert (made.expert_cache, made.streams_layers) == (None, True)
     assert flags(made)["--cpu-offload-gb"] == "13"
+
+
+@pytest.mark.parametrize(
+    "quantization",
+    [{"quant_method": "fp8"}, {"quant_method": "bitsandbytes", "load_in_4bit": True}],
+)
+def test_sglang_offloads_the_formats_that_it_cannot_page(quantization):
+    made = planned(estimate(quantization_config=quantization), 3 * GIB, 99 * GIB, runtime="sglang")
+    assert (made.expert_cache, "--cpu-offload-gb" in flags(made)) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "scale", "kernels"),
+    [("RTX 4090", 16 / 4.25, None), ("H100", 1.09, "marlin"), ("B200", 1.09, "marlin")],
+)
+def test_sglang_holds_gpt_oss_as_each_kind_of_gpu_does(gpu, scale, kernels):
+    model = estimate(model_type="gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    hardware = Hardware(device_free_bytes="3G", host_free_bytes="99G", device_name=gpu)
+    made = plan(model, hardware=hardware, runtime="sglang")
+    assert made.shape.slot_bytes == pytest.approx(model.slot_bytes * scale, rel=0.01)
+    assert flags(made).get("--moe-runner-backend") == kernels
+
+
+def test_recurrent_models_get_as_many_requests_as_they_have_states_for():
+    sglang, vllm = (
+        flags(planned(HYBRID, 80 * GIB, GIB, runtime=runtime, context_tokens=32768))
+        for runtime in ("sglang", "vllm")
+    )
+    assert (sglang["--max-running-requests"], sglang["--max-mamba-cache-size"]) == ("16", "80")
+    assert vllm["--max-num-seqs"] == "16"
+
+
+@pytest.mark.parametrize("runtime", ["sglang", "vllm", "trtllm", "mlx", "transformers"])
+def test_a_gguf_file_is_for_llama_cpp(runtime):
+    with pytest.raises(PlanError, match=r"GGUF file.*llama\.cpp"):
+        planned(GGUF, 80 * GIB, 80 * GIB, runtime=runtime)
+
+
+@pytest.mark.parametrize(
+    ("device", "host", "is_cached", "gpu_layers", "cpu_moe"),
+    [
+        (0, 99, False, "0", None),
+        (99, 1, False, "17", None),
+        (4, 99, False, "17", "12"),
+        (4, 4, True, "17", "12"),
+        (0, 4, True, "0", None),
+    ],
+)
+def test_llama_cpp_gets_the_plug_in_only_where_it_needs_it(
+    device, host, is_cached, gpu_layers, cpu_moe
+):
+    made = planned(GGUF, device * GIB, host * GIB)
+    given, command = flags(made), made.launch_command()
+    assert (made.engine, made.runtime) == ("llama.cpp", None)
+    assert (command[:2] == ["moeplace", "run"], "/m.gguf" in command) == (is_cached, True)
+    assert (given["--n-gpu-layers"], given.get("--n-cpu-moe")) == (gpu_layers, cpu_moe)
+
+
+def test_an_mlx_quantisation_chooses_mlx():
+    model = estimate(quantization={"bits": 4, "group_size": 64})
+    made = planned(model, 2 * GIB, 2 * GIB, unified=True)
+    assert (made.engine, made.launch_command()[-2:]) == ("mlx", ["--engine", "mlx"])
 
 
 def test_vllm_with_no_expert_on_the_gpu_is_a_plan():
@@ -73,7 +143,8 @@ def test_pinned_buffers_are_counted_as_the_allocator_rounds_them():
 
 def test_vllm_takes_its_fraction_of_the_whole_card():
     shared = Hardware(device_free_bytes="40G", device_total_bytes="80G")
-    assert flags(plan(MODEL, hardware=shared, runtime="vllm"))["--gpu-memory-utilization"] == "0.35"
+    made = plan(MODEL, hardware=shared, runtime="vllm", policy=POLICY)
+    assert flags(made)["--gpu-memory-utilization"] == "0.35"
 
 
 def test_trtllm_runs_only_what_fits_on_a_gpu():
@@ -81,7 +152,8 @@ def test_trtllm_runs_only_what_fits_on_a_gpu():
         planned(MODEL, 8 * GIB, 99 * GIB, runtime="trtllm")
     with pytest.raises(PlanError, match="needs a GPU"):
         planned(MODEL, 0, 99 * GIB, runtime="trtllm")
-    made = planned(MODEL, 40 * GIB, GIB, runtime="trtllm", policy=None)
+    made = planned(MODEL, 40 * GIB, GIB, runtime="trtllm", policy=POLICY)
+    assert flags(made)["--enable_chunked_prefill"]
     spare = float(flags(made)["--free_gpu_memory_fraction"]) * (40 * GIB - MODEL.total_bytes)
     assert MODEL.total_bytes + spare == pytest.approx(28 * GIB, rel=0.001)
 

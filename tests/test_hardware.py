@@ -1,13 +1,15 @@
 """`Hardware.detect`, on invented /proc and /sys trees and a stand-in for the NVIDIA driver."""
 
+import ctypes
 import subprocess
 import sys
 
+import pynvml
 import pytest
 
 from configs import GIB
 from moeplace import Hardware
-from moeplace.planning import host, nvml
+from moeplace.planning import host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it imitates Linux")
 
@@ -47,17 +49,27 @@ def test_version_1_from_the_host_and_from_inside(tmp_path, shown, folder):
     assert free(tmp_path, cgroup, mounts, {limit: 2**63 - 4096}) == 64
 
 
+def test_version_1_shows_the_limit_of_a_parent_that_is_hidden(tmp_path):
+    files = {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/memory.usage_in_bytes": GIB}
+    files["memory/memory.stat"] = f"hierarchical_memory_limit {6 * GIB}\n"
+    assert free(tmp_path, "4:memory:/pod/a\n", V1.format("/pod/a"), files) == 5
+
+
 def test_memory_is_unknown_where_nothing_says(tmp_path):
     assert host.free_bytes(tmp_path) is None
 
 
-# GPU n has n + 1 GiB free. The third shares the host's memory.
+# The first GPU may not be opened. Of the others, number n has n + 1 GiB free, and the third shares
+# the host's memory.
 DRIVER = r"""
 #include <stdio.h>
-int nvmlInit_v2(void) { return 0; }
+int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned n, long *gpu) { *gpu = (1L << 40) + n; return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 4; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned n, long *gpu) {
+    *gpu = (1L << 40) + n - 1;
+    return n ? 0 : 4;
+}
 int nvmlDeviceGetHandleByUUID(char *id, long *gpu) { *gpu = (1L << 40) + 5; return id[4] != 'a'; }
 int nvmlDeviceGetName(long gpu, char *text, unsigned size) { snprintf(text, size, "X"); return 0; }
 int nvmlDeviceGetUUID(long gpu, char *text, unsigned size) {
@@ -77,7 +89,10 @@ def driver(tmp_path_factory):
     library = tmp_path_factory.mktemp("nvml") / "driver.so"
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(command, input=DRIVER, text=True, check=True)
-    return str(library)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pynvml, "nvmlLib", ctypes.CDLL(library))
+        patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        yield
 
 
 @pytest.mark.parametrize(
@@ -94,7 +109,6 @@ def driver(tmp_path_factory):
     ],
 )
 def test_the_first_visible_gpu_is_measured(monkeypatch, driver, visible, gibibytes):
-    monkeypatch.setattr(nvml, "LIBRARY", driver)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -104,12 +118,14 @@ def test_the_first_visible_gpu_is_measured(monkeypatch, driver, visible, gibibyt
 
 
 def test_a_gpu_without_memory_of_its_own_is_unified(monkeypatch, driver):
-    monkeypatch.setattr(nvml, "LIBRARY", driver)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     assert Hardware.detect().unified
 
 
-def test_without_a_driver_there_is_no_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(nvml, "LIBRARY", str(tmp_path / "absent.so"))
+def test_without_a_driver_there_is_no_gpu(monkeypatch):
+    def fail():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", fail)
     found = Hardware.detect()
     assert (found.device_free_bytes, found.host_free_bytes > 0) == (0, True)

@@ -12,31 +12,79 @@ from moeplace import AutomaticPlannerPolicy, Hardware, Plan, PlanError, RunRecor
 MODEL, DRAFTING = estimate(), estimate(num_nextn_predict_layers=1)
 SLOT, EXPERTS, KV = 12 * MIB, 16 * 64, 128 * MIB
 OTHERS = MODEL.total_bytes - EXPERTS * SLOT
-RUNGS = ["fully_resident", "layerwise_host", "dense_disk_stream"]
+RESIDENCIES = ["fully_resident", "layerwise_host", "dense_disk_stream"]
 
 
-def test_the_ladder():
+def test_the_fastest_residency_that_fits_is_taken():
     whole = MODEL.total_bytes + KV
     resident = planned(MODEL, whole, 1)
-    assert (resident.residency, resident.expert_cache) == (RUNGS[0], None)
+    assert (resident.residency, resident.expert_cache) == (RESIDENCIES[0], None)
     assert (resident.device_bytes, resident.host_bytes) == (whole, 0)
-    assert planned(MODEL, whole - 1, EXPERTS * SLOT).residency == RUNGS[1]
+    assert planned(MODEL, whole - 1, EXPERTS * SLOT).residency == RESIDENCIES[1]
     on_disk = planned(MODEL, whole - 1, EXPERTS * SLOT - 1)
-    assert on_disk.residency == RUNGS[2]
+    assert on_disk.residency == RESIDENCIES[2]
     rejected = {"fully_resident_not_admitted", "layerwise_not_admitted"}
     assert codes(on_disk, "rejection") == rejected
 
 
 def test_budgets_and_shares_follow_the_published_arithmetic():
     big = estimate(num_experts=256)
-    made = planned(big, 12 * GIB, 24 * GIB, policy=None, fill_spare=False)
+    made = planned(big, 12 * GIB, 24 * GIB, policy=AutomaticPlannerPolicy(), fill_spare=False)
     assert (made.device_budget_bytes, made.host_budget_bytes) == (9_019_431_321, 18_038_862_643)
     cache = made.expert_cache
     assert (cache.device_bytes, cache.host_bytes) == (3_607_772_528, 7_215_545_057)
     assert (cache.device_slots, cache.host_slots) == (286, 573)
-    unknown = planned(big, None, None, policy=None)
+    unknown = planned(big, None, None, policy=AutomaticPlannerPolicy())
     assert (unknown.device_budget_bytes, unknown.host_budget_bytes) == (4 * GIB, 16 * GIB)
     assert "memory_unknown" in codes(unknown, "warning")
+
+
+def test_without_a_policy_the_headroom_is_what_the_engine_needs():
+    large = estimate(num_experts=320)
+    assert 60 * GIB < large.total_bytes < 62 * GIB
+    for runtime in (None, "sglang", "vllm", "trtllm"):
+        made = planned(large, 80 * GIB, 99 * GIB, policy=None, runtime=runtime)
+        assert made.residency == RESIDENCIES[0]
+        assert 72 * GIB < made.device_budget_bytes < 78 * GIB
+
+
+def test_headroom_is_a_size_or_a_percentage():
+    def budgets(headroom):
+        made = planned(MODEL, 10 * GIB, 100 * GIB, headroom=headroom)
+        return made.device_budget_bytes // GIB, made.host_budget_bytes // GIB
+
+    assert (budgets("2G"), budgets("10%"), budgets(0)) == ((8, 100), (9, 90), (10, 100))
+    assert "headroom_below_need" in codes(
+        planned(MODEL, 10 * GIB, 99 * GIB, policy=None, headroom=0)
+    )
+
+
+def test_a_model_that_fits_in_both_memories_together_stays_off_the_disk():
+    made = planned(MODEL, 8 * GIB, 8 * GIB, policy=None, headroom="0%")
+    assert (made.residency, made.resident_layers) == (RESIDENCIES[1], 6)
+    assert made.expert_cache.host_slots == 10 * 64 > made.expert_cache.device_slots > 6 * 64
+
+
+def test_mtp_layers_get_no_memory_in_an_engine_that_never_loads_them():
+    assert planned(DRAFTING, 11 * GIB, 99 * GIB, policy=None).bytes_of("mtp") == 0
+    assert "embedded_mtp_unused" in codes(planned(DRAFTING, 11 * GIB, 99 * GIB), "warning")
+
+
+def test_a_model_that_cannot_be_run_has_no_command_but_advice():
+    quantised = estimate(quantization_config={"quant_method": "fp8"})
+    with pytest.raises(PlanError, match=r"quantised \(fp8.*runtime sglang.*GGUF"):
+        planned(quantised, 24 * GIB, 99 * GIB).launch_command()
+    with pytest.raises(PlanError, match="qwen3_vl_moe"):
+        planned(estimate(model_type="qwen3_vl_moe"), 0, 99 * GIB, runtime="transformers")
+
+
+def test_each_remedy_that_is_suggested_fits():
+    with pytest.raises(
+        PlanError, match="context, of 16384 tokens, or a quantisation to 8"
+    ) as error:
+        planned(MODEL, 13500 * MIB, 99 * GIB, runtime="trtllm", context_tokens=65536)
+    assert "the runtime transformers or sglang or vllm" in str(error.value)
+    assert planned(MODEL, 13500 * MIB, 99 * GIB, runtime="trtllm", context_tokens=16384)
 
 
 def test_other_weights_stay_resident_exactly_when_they_fit_beside_top_k_slots():
@@ -51,7 +99,7 @@ def test_other_weights_stay_resident_exactly_when_they_fit_beside_top_k_slots():
 
 def test_without_an_accelerator_the_host_computes():
     made = planned(MODEL, 0, 4 * GIB)
-    assert (made.device_budget_bytes, made.device_bytes, made.residency) == (0, 0, RUNGS[2])
+    assert (made.device_budget_bytes, made.device_bytes, made.residency) == (0, 0, RESIDENCIES[2])
     assert 4 * GIB - SLOT < made.host_bytes <= 4 * GIB
     assert made.pool().slots == made.pool("host").slots == made.expert_cache.host_slots
     with pytest.raises(ValueError, match="no experts on the device"):
@@ -127,8 +175,8 @@ def test_a_cache_without_slots_is_a_plan_with_a_warning_and_a_staging_slot():
 def test_experts_on_the_device_are_counted_on_the_host_too():
     for fill_spare in (True, False):
         made = planned(MODEL, 8 * GIB, 13 * GIB, fill_spare=fill_spare)
-        assert (made.residency, made.host_bytes) == (RUNGS[1], EXPERTS * SLOT)
-    assert planned(MODEL, 8 * GIB, 8 * GIB).residency == RUNGS[2]
+        assert (made.residency, made.host_bytes) == (RESIDENCIES[1], EXPERTS * SLOT)
+    assert planned(MODEL, 8 * GIB, 8 * GIB).residency == RESIDENCIES[2]
 
 
 def test_a_small_host_pool_gets_a_warning():
@@ -171,23 +219,24 @@ def test_no_plan_is_over_budget_and_more_memory_is_never_worse(seed):
             expert_cache_share_percent=rng.choice([1, 40, 99]),
             device_layer_window=rng.choice([1, 3, 100]),
         )
+        policy = rng.choice([policy, policy, None])
         keywords = {
-            "runtime": rng.choice([None, None, "sglang", "vllm", "trtllm"]),
+            "runtime": rng.choice([None, None, "mlx", "sglang", "vllm", "trtllm"]),
             "worker": rng.choice(["regular", "prefill", "decode"]),
             "fill_spare": rng.random() < 0.6,
             "unified": rng.random() < 0.2,
         }
-        free, best = [rng.choice([0, 1, 1, 1]) * 100 * MIB, 10 * MIB], len(RUNGS)
+        free, best = [rng.choice([0, 1, 1, 1]) * 100 * MIB, 10 * MIB], len(RESIDENCIES)
         for _ in range(30):
             tier = rng.randrange(2)
             free[tier] = int(free[tier] * rng.uniform(1, 3))
             try:
                 made = planned(model, *free, policy=policy, **keywords)
             except PlanError:
-                assert best == len(RUNGS)
+                assert best == len(RESIDENCIES)
                 continue
-            assert RUNGS.index(made.residency) <= best
-            best = RUNGS.index(made.residency)
+            assert RESIDENCIES.index(made.residency) <= best
+            best = RESIDENCIES.index(made.residency)
             assert made.device_bytes <= made.device_budget_bytes
             assert (
                 made.host_bytes + made.device_bytes * keywords["unified"] <= made.host_budget_bytes
@@ -255,6 +304,7 @@ def test_a_damaged_plan_is_refused(old, new, message):
         (lambda: plan(MODEL, context_tokens=0), ValueError, "context_tokens"),
         (lambda: plan(MODEL, context_tokens=2**63), PlanError, "missing"),
         (lambda: plan(MODEL, context_tokens=1.5), TypeError, "context_tokens"),
+        (lambda: plan(MODEL, headroom="100%"), ValueError, "headroom must be"),
         (lambda: plan(MODEL, policy={}), TypeError, "policy must be"),
         (lambda: plan(MODEL, prior_runs=["{}"]), TypeError, "RunRecord"),
         (lambda: plan(7), TypeError, "must be a path"),

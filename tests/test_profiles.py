@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from configs import BASE, GIB, MIB, estimate, planned, write_config
+from configs import BASE, GIB, LINEAR, MIB, estimate, planned, write_config
 from models import FAMILIES, write_family, write_gguf
 from moeplace import Checkpoint, CheckpointError, ModelProfile
 from support import public_file
@@ -74,15 +74,6 @@ def kv_bytes(tokens=8192, **changes):
     return planned(estimate(**changes), 99 * GIB, GIB, context_tokens=tokens).bytes_of("kv_cache")
 
 
-LINEAR = {
-    "linear_num_key_heads": 8,
-    "linear_num_value_heads": 16,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
-    "full_attention_interval": 4,
-}
-
-
 def test_each_kind_of_attention_caches_its_own_amount():
     token = 2 * 4 * 128 * 2
     assert kv_bytes() == 16 * 8192 * token
@@ -101,7 +92,7 @@ def test_gguf_metadata_describes_the_kv_cache(tmp_path):
     write_gguf(tmp_path / "m.gguf")
     made = planned(tmp_path / "m.gguf", GIB, GIB)
     assert (made.context_tokens, made.model) == (64, str(tmp_path / "m.gguf"))
-    assert made.bytes_of("kv_cache") == 8 * 64 * 2 * 256 * 2
+    assert made.bytes_of("kv_cache") == 8 * (64 + 256) * 2 * 256 * 2  # llama.cpp pads it.
 
 
 def tensors_group(**weights):

@@ -33,7 +33,12 @@ SETTINGS = {
     "gemma4_text": GEMMA | {"enable_moe_block": True},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 64, "moe_topk": 8},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
-    "qwen3_omni_moe": {"talker_config": {"text_config": {"shared_expert_intermediate_size": 768}, "spatial_merge_size": 2}},
+    "qwen3_omni_moe": {
+        "talker_config": {
+            "text_config": {"shared_expert_intermediate_size": 768},
+            "spatial_merge_size": 2,
+        }
+    },
     "qwen4_exp": {"text_config": QWEN4},
     "qwen4_exp_text": QWEN4,
 }

@@ -74,7 +74,9 @@ def _download(model: Address) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(names: list[str], patterns: list[str]) -> Path:
-        patterns = [glob.escape(model.folder) + end for end in (*map(glob.escape, names), *patterns)]
+        patterns = [
+            glob.escape(model.folder) + end for end in (*map(glob.escape, names), *patterns)
+        ]
         snapshot = snapshot_download(
             model.repository, revision=model.revision, allow_patterns=patterns
         )

@@ -44,7 +44,9 @@ class Allocation:
     """Some of a tier's memory."""
 
     tier: Tier
-    content: Literal["weights", "lookup_tables", "mtp", "kv_cache", "experts", "staging", "rounding"]
+    content: Literal[
+        "weights", "lookup_tables", "mtp", "kv_cache", "experts", "staging", "rounding"
+    ]
     bytes: int
 
 

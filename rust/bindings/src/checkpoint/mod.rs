@@ -1,6 +1,7 @@
 //! `Checkpoint`.
 
 mod describe;
+mod hub;
 mod pending;
 mod profile;
 mod remote;
@@ -75,8 +76,7 @@ impl Checkpoint {
             .ok_or_else(|| value_error("max_cached_shards must be at least 1, got 0"))?;
         let top_k = top_k.map(|top_k| count("top_k", top_k)).transpose()?;
         let py = path.py();
-        let path: PathBuf =
-            remote::ask_hub("local_copy", path)?.as_ref().unwrap_or(path).extract()?;
+        let path: PathBuf = hub::ask_hub("local_copy", path)?.as_ref().unwrap_or(path).extract()?;
         let opened =
             py.detach(|| core::Checkpoint::open(&path, shards, top_k)).map_err(bad_file)?;
         profile::warn_of_missing_tensors(py, &path, opened.profile())?;

@@ -10,7 +10,7 @@ use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::remote::ask_hub;
+use super::hub::ask_hub;
 use crate::arguments::{value_error, wrong_type};
 use crate::errors::bad_file;
 

@@ -1,4 +1,4 @@
-//! The way to `moeplace.hub`, and what that needs to make a profile from files that are elsewhere.
+//! What `moeplace.hub` needs to make a profile from files that are elsewhere.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -6,37 +6,18 @@ use std::path::PathBuf;
 use moeplace_core::checkpoint::{self as core, FileStart, RemoteModel};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::sync::PyOnceLock;
 
+use super::hub;
 use super::profile::{ModelProfile, warn_of_missing_tensors};
 use crate::errors::bad_file;
 
-/// The module `moeplace.hub`, which imports this one.
-static HUB: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("SMALL_FILES", RemoteModel::small_files())?;
-    module.add_function(wrap_pyfunction!(set_hub, module)?)?;
+    module.add_function(wrap_pyfunction!(hub::set_hub, module)?)?;
     module.add_function(wrap_pyfunction!(choose_files, module)?)?;
     module.add_function(wrap_pyfunction!(indexed_shards, module)?)?;
     module.add_function(wrap_pyfunction!(header_goes_on, module)?)?;
     module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
-}
-
-/// What a `function` of the hub gives for a `source`, if that names a model on the Hub.
-pub fn ask_hub<'py>(
-    function: &str,
-    source: &Bound<'py, PyAny>,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let Some(hub) = HUB.get(source.py()).map(|hub| hub.bind(source.py())) else { return Ok(None) };
-    let is_remote = hub.call_method1("is_remote", (source,))?.is_truthy()?;
-    is_remote.then(|| hub.call_method1(function, (source,))).transpose()
-}
-
-/// Names the module that `Checkpoint` and `ModelProfile.load` ask for what is no path here.
-#[pyfunction]
-fn set_hub(hub: &Bound<'_, PyAny>) {
-    HUB.get_or_init(hub.py(), || hub.clone().unbind());
 }
 
 /// Of a `model`'s files, the names of its index, or else of all its shards.

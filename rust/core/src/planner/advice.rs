@@ -4,8 +4,7 @@ use std::iter::successors;
 use std::num::NonZeroU64;
 
 use super::explain::{shortfalls, tier_name};
-use super::headroom::Headroom;
-use super::{EngineName, Job, PlanError, Rejected, Request, Size, Tier, Usage, fits};
+use super::{EngineName, Headroom, Job, PlanError, Rejected, Request, Size, Tier, Usage, fits};
 use crate::config::WireEnum;
 use crate::model::{ModelProfile, Storage};
 
@@ -44,7 +43,8 @@ fn other_engines(not: EngineName, profile: &ModelProfile, request: &Request) -> 
             && fits(engine, profile, request)
     };
     let engines = EngineName::MEMBERS.iter().filter(suits).filter(works);
-    engines.map(|engine| format!("the runtime {engine}")).collect()
+    let names: Vec<_> = engines.map(|engine| engine.wire_name()).collect();
+    Vec::from_iter((!names.is_empty()).then(|| format!("the runtime {}", names.join(" or "))))
 }
 
 /// The error when every residency was `rejected`. It speaks of the layout that came closest.

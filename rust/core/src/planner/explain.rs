@@ -1,13 +1,11 @@
 //! A plan's reasons.
 
 use super::feedback::Prior;
+use super::plan::NO_DRAFTS;
 use super::{
     Budgets, ExpertCache, Job, Layout, Level, Reason, Rejected, Residency, Size, Tier, Usage,
 };
 use crate::config::{WireEnum, WorkerType};
-
-/// The code of the warning that drafts were wanted, and are not planned.
-pub(super) const NO_DRAFTS: &str = "embedded_mtp_not_admitted";
 
 struct Reasons<'a> {
     job: &'a Job<'a>,
@@ -106,8 +104,7 @@ impl Reasons<'_> {
             let kept = free.saturating_sub(budgets.of(tier));
             let need = engine.engine().need(tier, tier == budgets.compute_tier()).of(free);
             let memory = tier_name(self.job, tier);
-            let is_asked = request.headroom.is_some() || request.policy.is_some();
-            if kept < need && !is_asked {
+            if kept < need && request.policy.is_none() {
                 let (kept, need) = (Size(kept), Size(need));
                 let detail = format!(
                     "{kept} of {memory} memory is kept back, but {engine} can take {need} with a \

@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::engines::Engine;
-use super::{Request, headroom};
 use crate::config::wire_enum;
 use crate::size::GIB;
 
@@ -68,24 +66,6 @@ pub(super) enum Budgets {
 }
 
 impl Budgets {
-    pub fn new(request: &Request, engine: &dyn Engine) -> Self {
-        let (hardware, policy) = (&request.hardware, request.policy.unwrap_or_default());
-        let budget = |tier, computes, fallback| match (request.memory, hardware.free_bytes(tier)) {
-            (Some(cap), _) if computes => cap.max(1),
-            (_, Some(free)) => headroom::budget(request, engine, tier, computes, free),
-            (_, None) => fallback,
-        };
-        let host_fallback = policy.host_memory_fallback_bytes;
-        match hardware.device_free_bytes {
-            Some(0) => Self::Host(budget(Tier::Host, true, host_fallback)),
-            _ if hardware.unified => Self::Unified(budget(Tier::Device, true, host_fallback)),
-            _ => Self::Separate {
-                device: budget(Tier::Device, true, policy.device_memory_fallback_bytes),
-                host: budget(Tier::Host, false, host_fallback),
-            },
-        }
-    }
-
     pub fn of(self, tier: Tier) -> u64 {
         match (self, tier) {
             (Self::Host(_), Tier::Device) => 0,

@@ -1,21 +1,8 @@
 //! How much of the free memory a plan leaves alone.
 
-use serde::Deserialize;
-
-use super::engines::Engine;
 use super::hardware::percent;
-use super::{Request, Tier};
+use super::{Budgets, Headroom, Request, Tier};
 use crate::config::AutomaticPlannerPolicy;
-
-/// Headroom that a user asks for.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Headroom {
-    /// Where the model computes.
-    Bytes(u64),
-    /// Of each tier's free memory.
-    Percent(u8),
-}
 
 /// What an engine takes for itself: its code, a GPU's context, and activations.
 #[derive(Clone, Copy)]
@@ -35,14 +22,26 @@ impl Need {
     }
 }
 
-/// What the headroom leaves of a `tier`'s `free` memory. The model `computes` there, or not.
-pub(super) fn budget(
-    request: &Request,
-    engine: &dyn Engine,
-    tier: Tier,
-    computes: bool,
-    free: u64,
-) -> u64 {
+/// What a `request` leaves an engine, whose `need` is by tier and by whether the model computes there.
+pub(super) fn budgets(request: &Request, need: impl Fn(Tier, bool) -> Need) -> Budgets {
+    let (hardware, policy) = (&request.hardware, request.policy.unwrap_or_default());
+    let budget = |tier, computes, fallback| match (request.memory, hardware.free_bytes(tier)) {
+        (Some(cap), _) if computes => cap.max(1),
+        (_, Some(free)) => less_headroom(request, need(tier, computes), computes, free),
+        (_, None) => fallback,
+    };
+    let host_fallback = policy.host_memory_fallback_bytes;
+    match hardware.device_free_bytes {
+        Some(0) => Budgets::Host(budget(Tier::Host, true, host_fallback)),
+        _ if hardware.unified => Budgets::Unified(budget(Tier::Device, true, host_fallback)),
+        _ => Budgets::Separate {
+            device: budget(Tier::Device, true, policy.device_memory_fallback_bytes),
+            host: budget(Tier::Host, false, host_fallback),
+        },
+    }
+}
+
+fn less_headroom(request: &Request, need: Need, computes: bool, free: u64) -> u64 {
     let less = |kept: u8| percent(free, 100 - kept.min(100));
     let budget = match (request.headroom, request.policy) {
         (Some(Headroom::Percent(kept)), _) => less(kept),
@@ -51,7 +50,7 @@ pub(super) fn budget(
         // The needs are those of large models. A small machine still gets a plan, with a warning.
         (_, None) => {
             let least = less(AutomaticPlannerPolicy::default().memory_headroom_percent);
-            free.saturating_sub(engine.need(tier, computes).of(free)).max(least)
+            free.saturating_sub(need.of(free)).max(least)
         }
     };
     // A budget of zero would say that there is no such tier.

@@ -2,76 +2,13 @@
 
 use std::num::NonZeroU64;
 
-use serde::{Deserialize, Serialize};
-
 use super::hardware::percent;
-use super::{Budgets, EngineName, Hardware, Headroom, Layout, RunRecord, Tier, Usage};
-use crate::config::{AutomaticPlannerPolicy, RuntimeType, WorkerType};
+use super::{Budgets, EngineName, Request, Tier};
+use crate::config::{AutomaticPlannerPolicy, WorkerType};
 use crate::model::{KvLayer, ModelProfile};
 
 const DEFAULT_CONTEXT_TOKENS: u64 = 4096;
 const TYPICAL_REQUEST_TOKENS: u64 = 2048;
-
-/// Where a model is on the Hugging Face Hub.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HubModel {
-    /// `owner/name`.
-    pub repository: String,
-    /// `None` is the main branch.
-    pub revision: Option<String>,
-    /// Of its GGUF file or its folder; empty for the repository's top.
-    pub path: String,
-}
-
-/// All that a plan depends on, apart from the model's sizes.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Request {
-    /// The model's path or id, for launch commands.
-    pub name: Option<String>,
-    /// Where that is, if it is on the Hub.
-    pub hub: Option<HubModel>,
-    /// How free memory becomes budgets, and budgets a plan. Without one, the headroom is what the
-    /// engine needs, and the rest is as by default.
-    pub policy: Option<AutomaticPlannerPolicy>,
-    /// In place of either of those headrooms.
-    pub headroom: Option<Headroom>,
-    /// The machine.
-    pub hardware: Hardware,
-    /// `None` is moeplace's own way to run the model.
-    pub runtime: Option<RuntimeType>,
-    /// In place of the one that the runtime, or the model's files, choose.
-    pub engine: Option<EngineName>,
-    /// The worker's role.
-    pub worker: WorkerType,
-    /// Over all requests.
-    pub context_tokens: Option<NonZeroU64>,
-    /// Whether experts get all that is left, rather than the policy's share.
-    pub fill_spare: bool,
-    /// A cap on all weights where the model computes, in place of the memory that is free there.
-    pub memory: Option<u64>,
-    /// Earlier runs, of any model on any machine.
-    pub prior_runs: Vec<RunRecord>,
-}
-
-impl Request {
-    /// Every default, for moeplace's own way to run a model.
-    pub fn new(hardware: Hardware) -> Self {
-        Self {
-            name: None,
-            hub: None,
-            policy: None,
-            headroom: None,
-            engine: None,
-            hardware,
-            runtime: None,
-            worker: WorkerType::Regular,
-            context_tokens: None,
-            fill_spare: true,
-            memory: None,
-            prior_runs: Vec::new(),
-        }
-    }
-}
 
 /// How much of the requests' history an engine keeps.
 #[derive(Clone, Copy)]
@@ -98,26 +35,29 @@ pub(super) struct Job<'a> {
     pub policy: AutomaticPlannerPolicy,
     pub budgets: Budgets,
     pub context_tokens: u64,
+    /// Whether the engine can use MTP layers.
+    can_draft: bool,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(engine: EngineName, profile: &'a ModelProfile, request: &'a Request) -> Self {
-        let budgets = Budgets::new(request, engine.engine());
+    pub fn new(
+        engine: EngineName,
+        profile: &'a ModelProfile,
+        request: &'a Request,
+        budgets: Budgets,
+        can_draft: bool,
+    ) -> Self {
         let default = DEFAULT_CONTEXT_TOKENS.min(profile.max_context_tokens.unwrap_or(u64::MAX));
         let context_tokens = request.context_tokens.map_or(default, NonZeroU64::get);
         let policy = request.policy.unwrap_or_default();
-        Self { engine, profile, request, policy, budgets, context_tokens }
-    }
-
-    pub fn usage(&self, layout: &Layout) -> Usage {
-        self.engine.engine().usage(self, layout)
+        Self { engine, profile, request, policy, budgets, context_tokens, can_draft }
     }
 
     /// The draft tokens that are wanted, if memory allows.
     pub fn wanted_draft_tokens(&self) -> usize {
         let can_draft = self.profile.mtp_layers > 0
             && self.request.worker != WorkerType::Prefill
-            && self.engine.engine().can_draft(self.request);
+            && self.can_draft;
         if can_draft { self.policy.embedded_mtp_draft_tokens } else { 0 }
     }
 

@@ -4,10 +4,12 @@
 //! The first that fits is the plan.
 
 mod advice;
+mod engine_name;
 mod engines;
 mod error;
 mod explain;
 mod feedback;
+mod flags;
 mod hardware;
 mod headroom;
 mod holding;
@@ -15,35 +17,40 @@ mod job;
 mod misses;
 mod plan;
 mod record;
+mod request;
+mod search;
 mod speed;
+#[cfg(test)]
+mod tests;
+mod traffic;
 mod usage;
 mod versioned;
 
-pub use engines::{EngineName, Flags};
+pub use engine_name::EngineName;
 pub use error::PlanError;
+pub use flags::Flags;
 use hardware::Budgets;
 pub use hardware::{Hardware, Tier};
-pub use headroom::Headroom;
 use job::Job;
-pub use job::{HubModel, Request};
 pub use misses::{Caches, Misses};
 pub use plan::{
-    Allocation, Content, ExpertCache, Layout, Level, ModelShape, Offload, Plan, Reason, Residency,
+    Allocation, Content, ExpertCache, HubModel, Layout, Level, ModelShape, Offload, Plan, Reason,
+    Residency,
 };
 pub use record::RunRecord;
-pub use speed::{Channel, Rates, Speed, Traffic};
+pub use request::{Headroom, Request};
+use search::{Rejected, choose, fits, with_job};
+pub use speed::{Channel, Rates, Speed};
+pub use traffic::Traffic;
 use usage::Usage;
 pub use versioned::Versioned;
 
-use crate::config::{AutomaticPlannerPolicy, WireEnum};
+use crate::config::AutomaticPlannerPolicy;
 use crate::model::ModelProfile;
 use crate::size::Size;
 
 /// The port at which an SGLang prefill worker meets its decode workers.
 pub const SGLANG_BOOTSTRAP_PORT: u16 = engines::BOOTSTRAP_PORT;
-
-/// A residency that was passed over: the cost of its layout that came closest, or why it has none.
-type Rejected = (Residency, Result<Usage, &'static str>);
 
 /// Plans the memory for a model whose `profile` has passed its check.
 ///
@@ -59,7 +66,7 @@ pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError
         _ => {
             let mut plan = plan_for(engine, profile, request)?;
             plan.explanation
-                .extend(refusal.map(|cause| Reason::warning(engines::NOT_RUNNABLE, cause)));
+                .extend(refusal.map(|cause| Reason::warning(plan::NOT_RUNNABLE, cause)));
             Ok(plan)
         }
     }
@@ -94,59 +101,6 @@ fn plan_for(
             Err(holding::blame_cap(advice::too_little(job, profile, &rejected), job))
         }
     })
-}
-
-fn fits(engine: EngineName, profile: &ModelProfile, request: &Request) -> bool {
-    with_job(engine, profile, request, |job| choose(job).0.is_some())
-}
-
-/// Does some `work` with the model and the machine as `engine` sees them.
-fn with_job<T>(
-    engine: EngineName,
-    profile: &ModelProfile,
-    request: &Request,
-    work: impl FnOnce(&Job<'_>) -> T,
-) -> T {
-    let request =
-        Request { hardware: engine.engine().usable(&request.hardware), ..request.clone() };
-    let converted = engine.engine().converted(profile, &request.hardware);
-    work(&Job::new(engine, converted.as_ref().unwrap_or(profile), &request))
-}
-
-fn choose(job: &Job<'_>) -> (Option<Layout>, Vec<Rejected>) {
-    let mut rejected = Vec::new();
-    for &residency in Residency::MEMBERS {
-        // Drafting is given up before a slower tier is used, so that more memory is never worse.
-        let layouts: Result<Vec<_>, _> =
-            job.draft_choices().map(|draft| layouts(job, residency, draft)).collect();
-        let mut closest = layouts.as_ref().map(|_| None).map_err(|&cause| cause);
-        for layout in layouts.into_iter().flatten().flatten() {
-            let usage = job.usage(&layout);
-            if usage.fits(job.budgets) {
-                return (Some(layout), rejected);
-            }
-            let others = closest.ok().flatten().into_iter();
-            closest = Ok(others.chain([usage]).min_by_key(|usage| usage.excess(job.budgets)));
-        }
-        rejected.push((residency, closest.map(Option::unwrap_or_default)));
-    }
-    (None, rejected)
-}
-
-fn layouts(
-    job: &Job<'_>,
-    residency: Residency,
-    draft_tokens: usize,
-) -> Result<Vec<Layout>, &'static str> {
-    let base = Layout { residency, draft_tokens, ..Layout::default() };
-    match (residency, job.budgets) {
-        (Residency::FullyResident, _) => Ok(vec![base]),
-        (Residency::LayerwiseHost, Budgets::Host(_)) => Err("there is no GPU to offload from"),
-        (Residency::LayerwiseHost, Budgets::Unified(_)) => {
-            Err("in unified memory, offloading frees nothing")
-        }
-        _ => job.engine.engine().layouts(job, base),
-    }
 }
 
 fn finish(job: &Job<'_>, fresh: &Layout, rejected: &[Rejected]) -> Plan {

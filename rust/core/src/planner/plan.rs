@@ -2,9 +2,25 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EngineName, Flags, Hardware, HubModel, Tier, Versioned};
+use super::{EngineName, Flags, Hardware, Tier, Versioned};
 use crate::config::{RuntimeType, WorkerType, wire_enum};
 use crate::model::ModelProfile;
+
+/// The code of the warning that a plan has no command.
+pub(super) const NOT_RUNNABLE: &str = "model_not_runnable";
+/// The code of the warning that drafts were wanted, and are not planned.
+pub(super) const NO_DRAFTS: &str = "embedded_mtp_not_admitted";
+
+/// Where a model is on the Hugging Face Hub.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HubModel {
+    /// `owner/name`.
+    pub repository: String,
+    /// `None` is the main branch.
+    pub revision: Option<String>,
+    /// Of its GGUF file or its folder; empty for the repository's top.
+    pub path: String,
+}
 
 wire_enum! {
     /// The slowest tier that a plan uses, best first.
@@ -203,6 +219,13 @@ pub struct Plan {
     pub settings: Flags,
     pub allocations: Vec<Allocation>,
     pub explanation: Vec<Reason>,
+}
+
+impl Plan {
+    /// A plan that names no engine is from a release in which the runtime alone decided.
+    pub fn engine_name(&self) -> EngineName {
+        self.engine.or(self.runtime.and_then(EngineName::of)).unwrap_or(EngineName::Transformers)
+    }
 }
 
 impl Versioned for Plan {

@@ -8,8 +8,8 @@ pub(super) struct Usage(Vec<Allocation>);
 
 impl Usage {
     /// What engines have in common: all but lookup tables, and what they offload for good.
-    pub fn of(job: &Job<'_>, layout: &Layout) -> Self {
-        let mut usage = Self::beside_cache(job, layout);
+    pub fn of(job: &Job<'_>, layout: &Layout, kv_bytes: u64) -> Self {
+        let mut usage = Self::beside_cache(job, layout, kv_bytes);
         if let Some(cache) = layout.expert_cache {
             usage.add_cache(job, layout, cache);
         }
@@ -17,7 +17,7 @@ impl Usage {
     }
 
     /// All but the expert cache, whose size then follows from the room that is left.
-    pub fn beside_cache(job: &Job<'_>, layout: &Layout) -> Self {
+    pub fn beside_cache(job: &Job<'_>, layout: &Layout, kv_bytes: u64) -> Self {
         let (mut usage, compute) = (Self::default(), job.budgets.compute_tier());
         let (all_mtp, uncached_mtp) = job.mtp_bytes(layout.draft_tokens);
         let mut layers = job.profile.layer_bytes.iter().sum();
@@ -36,11 +36,7 @@ impl Usage {
         }
         usage.add(compute, Content::Weights, job.profile.outside_bytes() + layers);
         usage.add(compute, Content::Mtp, uncached_mtp);
-        usage.add(
-            compute,
-            Content::KvCache,
-            job.engine.engine().kv_bytes(job, layout.draft_tokens),
-        );
+        usage.add(compute, Content::KvCache, kv_bytes);
         usage.add(compute, Content::Experts, experts);
         usage
     }

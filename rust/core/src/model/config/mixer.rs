@@ -241,11 +241,21 @@ fn recurrent(config: Config<'_>) -> Result<Mixer, Fault> {
     let taps =
         config.number(&["linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel", "conv_L_cache"]);
     let state_bytes = state * STATE_BYTES + taps.unwrap_or(4.0) * inputs * config.value_bytes();
+    // Rules for quantisation go by the module's name.
+    let has = |keys| config.number(keys).is_some();
+    let [first, last] = if has(&["linear_num_value_heads"]) {
+        ["linear_attn.in_proj_qkvz", "linear_attn.out_proj"]
+    } else if has(&["mamba_d_state"]) {
+        ["mamba.in_proj", "mamba.out_proj"]
+    } else if has(&["ssm_state_size"]) {
+        ["mixer.in_proj", "mixer.out_proj"]
+    } else if has(&["conv_L_cache"]) {
+        ["conv.in_proj", "conv.out_proj"]
+    } else {
+        ["self_attn.q_proj", "self_attn.o_proj"]
+    };
     Ok(Mixer {
-        matrices: vec![
-            ("linear_attn.in_proj_qkvz", inputs, hidden),
-            ("linear_attn.out_proj", hidden, outputs),
-        ],
+        matrices: vec![(first, inputs, hidden), (last, hidden, outputs)],
         cache: KvLayer { state_bytes: state_bytes as u64, ..KvLayer::default() },
         second_cache: None,
     })

@@ -50,9 +50,9 @@ struct Rule {
 pub(super) struct Rules {
     plain_bits: f64,
     is_quantized: bool,
-    /// These come before all `rules`.
+    /// These come before all `ordered`.
     skipped: Vec<Target>,
-    rules: Vec<Rule>,
+    ordered: Vec<Rule>,
     not_understood: Vec<String>,
 }
 
@@ -79,7 +79,7 @@ impl Rules {
         if let Some(own) = own {
             rules.read(own)?;
         }
-        rules.is_quantized = own.is_some() || !rules.rules.is_empty();
+        rules.is_quantized = own.is_some() || !rules.ordered.is_empty();
         Ok(rules)
     }
 
@@ -96,23 +96,23 @@ impl Rules {
 
     /// The keys and rules that were not applied. Call it once every module has been sized.
     pub fn not_understood(&self) -> Vec<String> {
-        let unused = self.rules.iter().filter_map(|rule| rule.unused_group.take());
+        let unused = self.ordered.iter().filter_map(|rule| rule.unused_group.take());
         self.not_understood.iter().cloned().chain(unused).collect()
     }
 
     fn format(&self, name: &str) -> Option<Format> {
-        let module = (!self.rules.is_empty()).then(|| Module::new(name))?;
+        let module = (!self.ordered.is_empty()).then(|| Module::new(name))?;
         let rank = |rule: &Rule| {
             rule.targets.iter().filter(|target| target.covers(&module)).map(Target::rank).min()
         };
-        let ranked = self.rules.iter().filter_map(|rule| Some((rank(rule)?, rule)));
+        let ranked = self.ordered.iter().filter_map(|rule| Some((rank(rule)?, rule)));
         let (_, rule) = ranked.min_by_key(|&(rank, _)| rank)?;
         rule.unused_group.take();
         rule.format.filter(|_| !self.skipped.iter().any(|target| target.covers(&module)))
     }
 
     fn add(&mut self, targets: Vec<Target>, format: Option<Format>) {
-        self.rules.push(Rule { targets, format, unused_group: Cell::new(None) });
+        self.ordered.push(Rule { targets, format, unused_group: Cell::new(None) });
     }
 
     /// The `rules` that can be parsed. The others are noted.
@@ -169,7 +169,7 @@ impl Rules {
                 listed => self.targets(texts(listed)),
             };
             let unused_group = Cell::new(Some(format!("{name}, whose targets match no module")));
-            self.rules.push(Rule { targets, format, unused_group });
+            self.ordered.push(Rule { targets, format, unused_group });
         }
         Ok(groups.is_some_and(|groups| !groups.is_empty()))
     }
@@ -182,7 +182,7 @@ impl Rules {
         let named = ["quantized_layers", "extra_config"].into_iter();
         let named = named.flat_map(|key| entries(own.get(key)));
         let of_mlx = entries(Some(own.section)).filter(|(key, _)| key.contains('.'));
-        let before = self.rules.len();
+        let before = self.ordered.len();
         for (name, section) in named.chain(of_mlx).chain(entries(own.get("dynamic")).map(gptq_rule))
         {
             let module = Config { section: &section, ..own };
@@ -194,7 +194,7 @@ impl Rules {
             let targets = self.targets([name.as_str()]);
             self.add(targets, format);
         }
-        Ok(self.rules.len() > before)
+        Ok(self.ordered.len() > before)
     }
 }
 

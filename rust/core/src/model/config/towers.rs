@@ -1,5 +1,6 @@
 //! The models that come with a language model: encoders of images and sound, and speech decoders.
 
+use std::cell::RefCell;
 use std::ptr;
 
 use serde_json::Value;
@@ -13,7 +14,7 @@ const WIDTH: &[&str] = &["intermediate_size", "ffn_hidden_size", "encoder_ffn_di
 /// The values in all of them. `language` is the language model's section, of this `text_width`.
 pub(super) fn values(language: Config<'_>, text_width: f64) -> f64 {
     // Their keys must not pass for the language model's.
-    let asked = Default::default();
+    let asked = RefCell::default();
     within(Config { section: language.root, asked: &asked, ..language }, language, text_width)
 }
 

@@ -1,14 +1,15 @@
 //! llama.cpp. A GPU takes the other weights, then the last layers' experts. The CPU computes with
 //! the rest of the experts, which moeplace's plug-in caches if they do not fit in host memory.
 
-use super::{Engine, Flags};
+use super::Engine;
+use super::arguments::model_word;
 use crate::model::{ModelProfile, Storage};
 use crate::planner::headroom::Need;
 use crate::planner::job::History;
-use crate::planner::speed::{Pace, Traffic};
+use crate::planner::traffic::{Pace, Traffic};
 use crate::planner::{
-    Budgets, Content, ExpertCache, Hardware, Job, Layout, Misses, Offload, Plan, Reason, Request,
-    Residency, Tier, Usage,
+    Budgets, Content, ExpertCache, Flags, Hardware, Job, Layout, Misses, Offload, Plan, Reason,
+    Request, Residency, Tier, Usage,
 };
 use crate::size::{GIB, MIB, Size};
 
@@ -163,7 +164,7 @@ impl Engine for Llama {
     fn command(&self, plan: &Plan) -> Vec<String> {
         let memory = Size(plan.host_weight_bytes()).typed();
         let ours = ["moeplace", "run", "--memory", &memory, "--"];
-        let name = plan.model_word();
+        let name = model_word(plan);
         let model = match &plan.hub {
             None => vec!["--model".into(), name],
             Some(hub) => match &hub.revision {
@@ -207,6 +208,7 @@ fn fill_gpu(job: &Job<'_>, base: Layout) -> Layout {
     });
     let mut last = base;
     let mut layouts = with_experts.chain(with_fewer_layers).inspect(|layout| last = *layout);
-    let fitting = layouts.find(|layout| job.usage(layout).missing(job.budgets, Tier::Device) == 0);
+    let fitting =
+        layouts.find(|layout| Llama.usage(job, layout).missing(job.budgets, Tier::Device) == 0);
     fitting.unwrap_or(last)
 }

@@ -1,11 +1,13 @@
 //! mlx-lm, under `moeplace.mlx`.
 
-use super::{Engine, Flags, pooled};
+use super::{Engine, pooled};
 use crate::model::{ModelProfile, Quantization, Storage};
 use crate::planner::headroom::Need;
 use crate::planner::job::History;
-use crate::planner::speed::{Pace, Traffic};
-use crate::planner::{Content, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
+use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::{
+    Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage,
+};
 use crate::size::GIB;
 
 pub(super) struct Mlx;
@@ -43,11 +45,11 @@ impl Engine for Mlx {
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
-        Ok(vec![pooled::preferred(job, base)])
+        Ok(vec![pooled::preferred(self, job, base)])
     }
 
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
-        let mut usage = Usage::of(job, layout);
+        let mut usage = Usage::of(job, layout, self.kv_bytes(job, layout.draft_tokens));
         usage.add(job.budgets.compute_tier(), Content::LookupTables, job.profile.lookup_bytes);
         usage
     }

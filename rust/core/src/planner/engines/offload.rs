@@ -1,12 +1,19 @@
 //! For engines that keep their first layers' weights in pinned host memory.
 
+use super::Engine;
 use crate::planner::{Content, Job, Layout, Offload, Reason, Tier, Usage};
 use crate::size::Size;
 
 /// Offloads as few layers as will do, in multiples of `unit` bytes.
-pub(super) fn least(job: &Job<'_>, base: Layout, experts_only: bool, unit: u64) -> Layout {
+pub(super) fn least(
+    engine: &dyn Engine,
+    job: &Job<'_>,
+    base: Layout,
+    experts_only: bool,
+    unit: u64,
+) -> Layout {
     let mut offload = Offload { layers: 0, experts_only, bytes: 0 };
-    let before = job.usage(&Layout { offload: Some(offload), ..base });
+    let before = engine.usage(job, &Layout { offload: Some(offload), ..base });
     let wanted = before.missing(job.budgets, Tier::Device).div_ceil(unit).saturating_mul(unit);
     for (routed, rest) in job.layers() {
         if offload.bytes >= wanted {

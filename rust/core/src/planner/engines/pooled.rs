@@ -3,25 +3,29 @@
 
 use std::iter::successors;
 
+use super::Engine;
 use crate::config::WorkerType;
 use crate::planner::{ExpertCache, Job, Layout, Plan, Residency, Tier, Usage};
 use crate::size::Size;
 
 /// With all weights but the experts where the model computes.
-pub(super) fn preferred(job: &Job<'_>, base: Layout) -> Layout {
-    sized(job, base, Sizing::Preferred)
+pub(super) fn preferred(engine: &dyn Engine, job: &Job<'_>, base: Layout) -> Layout {
+    sized(engine, job, base, Sizing::Preferred)
 }
 
 /// For experts that fit in the two tiers only if the host need not have a copy of them all: as few of
 /// the last layers as will do keep theirs on the device for good. With a policy, the host has all.
-pub(super) fn split(job: &Job<'_>, base: Layout) -> Option<Layout> {
+pub(super) fn split(engine: &dyn Engine, job: &Job<'_>, base: Layout) -> Option<Layout> {
     let request = job.request;
     if base.residency != Residency::LayerwiseHost || request.policy.is_some() || !request.fill_spare
     {
         return None;
     }
-    let rest =
-        Usage::beside_cache(job, &Layout { expert_cache: Some(ExpertCache::default()), ..base });
+    let rest = Usage::beside_cache(
+        job,
+        &Layout { expert_cache: Some(ExpertCache::default()), ..base },
+        engine.kv_bytes(job, base.draft_tokens),
+    );
     let room = |tier| rest.room(job.budgets, tier) / job.slot_bytes();
     let (layers, experts) = (job.profile.moe_layers.len() as u64, job.profile.num_experts as u64);
     let in_host = (room(Tier::Host) / experts).min(layers);
@@ -41,7 +45,7 @@ pub(super) fn split(job: &Job<'_>, base: Layout) -> Option<Layout> {
 }
 
 /// With a window through which the other weights stream, best first.
-pub(super) fn streamed(job: &Job<'_>, base: Layout) -> Vec<Layout> {
+pub(super) fn streamed(engine: &dyn Engine, job: &Job<'_>, base: Layout) -> Vec<Layout> {
     let mut layouts = Vec::new();
     for layers_on_disk in [false, true] {
         let is_possible = if layers_on_disk {
@@ -55,7 +59,7 @@ pub(super) fn streamed(job: &Job<'_>, base: Layout) -> Vec<Layout> {
         for window in successors(widest, |&window| (window > 1).then_some(window / 2)) {
             let streamed = Layout { layer_window: window, layers_on_disk, ..base };
             let layout = if window < job.profile.num_layers { streamed } else { base };
-            layouts.push(sized(job, layout, Sizing::Squeezed));
+            layouts.push(sized(engine, job, layout, Sizing::Squeezed));
         }
     }
     layouts
@@ -76,9 +80,10 @@ enum Sizing {
     Squeezed,
 }
 
-fn sized(job: &Job<'_>, layout: Layout, sizing: Sizing) -> Layout {
+fn sized(engine: &dyn Engine, job: &Job<'_>, layout: Layout, sizing: Sizing) -> Layout {
     let layout = Layout { expert_cache: Some(ExpertCache::default()), ..layout };
-    let (rest, slot) = (Usage::beside_cache(job, &layout), job.slot_bytes());
+    let rest = Usage::beside_cache(job, &layout, engine.kv_bytes(job, layout.draft_tokens));
+    let slot = job.slot_bytes();
     let (all, fills) = (job.all_slots(layout.draft_tokens), job.request.fill_spare);
     let takes_spare =
         fills && (sizing == Sizing::Preferred || job.request.worker == WorkerType::Decode);

@@ -1,17 +1,18 @@
 //! SGLang. It pages experts through equal slots in each layer. Where it cannot, it offloads whole
 //! layers, by the GiB.
 
-use super::flags::{budget_and_free, fraction, gibibytes};
-use super::{Engine, Flags, foreign_files, offload};
+use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
+use super::refusals::foreign_files;
+use super::{Engine, offload};
 use crate::config::WorkerType;
 use crate::model::{ModelProfile, Quantization, Storage};
-use crate::planner::explain::NO_DRAFTS;
 use crate::planner::headroom::Need;
 use crate::planner::job::History;
-use crate::planner::speed::{Pace, Traffic};
+use crate::planner::plan::NO_DRAFTS;
+use crate::planner::traffic::{Pace, Traffic};
 use crate::planner::{
-    Content, ExpertCache, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier,
-    Usage,
+    Content, ExpertCache, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency,
+    Tier, Usage,
 };
 use crate::size::{GIB, MIB, Size};
 
@@ -104,13 +105,16 @@ impl Engine for Sglang {
         let paging =
             obstacle.map_or_else(|| Ok(paged(job, Layout { draft_tokens: 0, ..base })), Err);
         if is_host {
-            return Ok(paging.into_iter().chain([offload::least(job, base, false, GIB)]).collect());
+            return Ok(paging
+                .into_iter()
+                .chain([offload::least(self, job, base, false, GIB)])
+                .collect());
         }
         paging.map(|layout| vec![layout])
     }
 
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
-        let mut usage = Usage::of(job, layout);
+        let mut usage = Usage::of(job, layout, self.kv_bytes(job, layout.draft_tokens));
         usage.add(Tier::Host, Content::LookupTables, job.profile.lookup_bytes);
         if let Some(offload) = layout.offload {
             offload::apply(&mut usage, job, offload);
@@ -150,7 +154,7 @@ impl Engine for Sglang {
 
     fn settings(&self, job: &Job<'_>, layout: &Layout) -> Flags {
         let (request, tier) = (job.request, job.budgets.compute_tier());
-        let mut flags = Flags::for_revision("--revision", request);
+        let mut flags = revision("--revision", request);
         // On a large card its default takes more memory for activations than the headroom has.
         flags.set("--chunked-prefill-size", 2048);
         if tier == Tier::Device {
@@ -227,7 +231,7 @@ impl Engine for Sglang {
 
     fn command(&self, plan: &Plan) -> Vec<String> {
         let start = ["python", "-m", "sglang.launch_server", "--model-path"].map(String::from);
-        start.into_iter().chain([plan.model_word()]).collect()
+        start.into_iter().chain([model_word(plan)]).collect()
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
@@ -246,7 +250,11 @@ impl Engine for Sglang {
 
 fn paged(job: &Job<'_>, base: Layout) -> Layout {
     let mut cache = ExpertCache::default();
-    let mut rest = Usage::beside_cache(job, &Layout { expert_cache: Some(cache), ..base });
+    let mut rest = Usage::beside_cache(
+        job,
+        &Layout { expert_cache: Some(cache), ..base },
+        Sglang.kv_bytes(job, 0),
+    );
     rest.add(Tier::Host, Content::LookupTables, job.profile.lookup_bytes);
     let due = |tier| {
         let room = rest.room(job.budgets, tier);

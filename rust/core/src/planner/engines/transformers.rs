@@ -1,11 +1,11 @@
 //! transformers, under `moeplace.hf`.
 
-use super::{Engine, Flags, pooled};
+use super::{Engine, pooled};
 use crate::model::{ModelProfile, Storage, is_in_transformers};
 use crate::planner::headroom::Need;
 use crate::planner::job::History;
-use crate::planner::speed::{Pace, Traffic};
-use crate::planner::{Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
+use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::{Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
 use crate::size::{GIB, MIB};
 
 /// The MoE types of transformers that `moeplace.hf.load` refuses. A test keeps the two in step.
@@ -65,14 +65,14 @@ impl Engine for Transformers {
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
-        let mut layouts = vec![pooled::preferred(job, base)];
-        layouts.extend(pooled::split(job, base));
-        layouts.extend(pooled::streamed(job, base));
+        let mut layouts = vec![pooled::preferred(self, job, base)];
+        layouts.extend(pooled::split(self, job, base));
+        layouts.extend(pooled::streamed(self, job, base));
         Ok(layouts)
     }
 
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
-        Usage::of(job, layout)
+        Usage::of(job, layout, self.kv_bytes(job, layout.draft_tokens))
     }
 
     fn notes(&self, _: &Job<'_>, layout: &Layout) -> Vec<Reason> {

@@ -1,14 +1,15 @@
 //! TensorRT-LLM. It offloads nothing.
 
-use super::flags::{budget_and_free, fraction};
-use super::{Engine, Flags, foreign_files};
+use super::Engine;
+use super::arguments::{budget_and_free, fraction, model_word, revision};
+use super::refusals::foreign_files;
 use crate::config::WorkerType;
 use crate::model::ModelProfile;
 use crate::planner::headroom::Need;
 use crate::planner::job::History;
-use crate::planner::speed::{Pace, Traffic};
+use crate::planner::traffic::{Pace, Traffic};
 use crate::planner::{
-    Content, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
+    Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
 };
 use crate::size::GIB;
 
@@ -50,7 +51,7 @@ impl Engine for Trtllm {
     }
 
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
-        let mut usage = Usage::of(job, layout);
+        let mut usage = Usage::of(job, layout, self.kv_bytes(job, layout.draft_tokens));
         usage.add(Tier::Device, Content::LookupTables, job.profile.lookup_bytes);
         usage
     }
@@ -60,7 +61,7 @@ impl Engine for Trtllm {
     }
 
     fn settings(&self, job: &Job<'_>, _: &Layout) -> Flags {
-        let mut flags = Flags::for_revision("--hf_revision", job.request);
+        let mut flags = revision("--hf_revision", job.request);
         // Without it, a prompt of more than 8,192 tokens is refused.
         flags.switch("--enable_chunked_prefill");
         if job.is_recurrent() {
@@ -91,7 +92,7 @@ impl Engine for Trtllm {
     }
 
     fn command(&self, plan: &Plan) -> Vec<String> {
-        vec!["trtllm-serve".into(), plan.model_word()]
+        vec!["trtllm-serve".into(), model_word(plan)]
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {

@@ -1,13 +1,14 @@
 //! vLLM. It has no expert cache: it keeps the first layers' parameters in host memory.
 
-use super::flags::{budget_and_free, fraction, gibibytes};
-use super::{Engine, Flags, foreign_files, offload};
+use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
+use super::refusals::foreign_files;
+use super::{Engine, offload};
 use crate::config::WorkerType;
 use crate::model::{KvLayer, ModelProfile, Quantization};
 use crate::planner::headroom::Need;
-use crate::planner::speed::{Pace, Traffic};
+use crate::planner::traffic::{Pace, Traffic};
 use crate::planner::{
-    Content, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
+    Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
 };
 use crate::size::GIB;
 
@@ -89,11 +90,14 @@ impl Engine for Vllm {
         if base.residency == Residency::DenseDiskStream {
             return Err("vllm has no disk tier");
         }
-        Ok(vec![offload::least(job, base, true, 1), offload::least(job, base, false, 1)])
+        Ok(vec![
+            offload::least(self, job, base, true, 1),
+            offload::least(self, job, base, false, 1),
+        ])
     }
 
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage {
-        let mut usage = Usage::of(job, layout);
+        let mut usage = Usage::of(job, layout, self.kv_bytes(job, layout.draft_tokens));
         usage.add(job.budgets.compute_tier(), Content::LookupTables, job.profile.lookup_bytes);
         // Kernels read what is offloaded straight from pinned memory, so nothing is staged.
         if let Some(offload) = layout.offload {
@@ -107,7 +111,7 @@ impl Engine for Vllm {
     }
 
     fn settings(&self, job: &Job<'_>, _: &Layout) -> Flags {
-        let mut flags = Flags::for_revision("--revision", job.request);
+        let mut flags = revision("--revision", job.request);
         flags.set("--max-num-batched-tokens", batch_tokens(job));
         if job.is_recurrent() {
             // It refuses to start with more requests than the KV cache has blocks.
@@ -146,7 +150,7 @@ impl Engine for Vllm {
     }
 
     fn command(&self, plan: &Plan) -> Vec<String> {
-        vec!["vllm".into(), "serve".into(), plan.model_word()]
+        vec!["vllm".into(), "serve".into(), model_word(plan)]
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {

@@ -1,0 +1,63 @@
+//! The search for the fastest layout that fits.
+
+use super::{Budgets, EngineName, Job, Layout, Request, Residency, Usage, headroom};
+use crate::config::WireEnum;
+use crate::model::ModelProfile;
+
+/// A residency that was passed over: the cost of its layout that came closest, or why it has none.
+pub(super) type Rejected = (Residency, Result<Usage, &'static str>);
+
+pub(super) fn fits(engine: EngineName, profile: &ModelProfile, request: &Request) -> bool {
+    with_job(engine, profile, request, |job| choose(job).0.is_some())
+}
+
+/// Does some `work` with the model and the machine as the engine of this `name` sees them.
+pub(super) fn with_job<T>(
+    name: EngineName,
+    profile: &ModelProfile,
+    request: &Request,
+    work: impl FnOnce(&Job<'_>) -> T,
+) -> T {
+    let engine = name.engine();
+    let request = Request { hardware: engine.usable(&request.hardware), ..request.clone() };
+    let converted = engine.converted(profile, &request.hardware);
+    let budgets = headroom::budgets(&request, |tier, computes| engine.need(tier, computes));
+    let profile = converted.as_ref().unwrap_or(profile);
+    work(&Job::new(name, profile, &request, budgets, engine.can_draft(&request)))
+}
+
+pub(super) fn choose(job: &Job<'_>) -> (Option<Layout>, Vec<Rejected>) {
+    let mut rejected = Vec::new();
+    for &residency in Residency::MEMBERS {
+        // Drafting is given up before a slower tier is used, so that more memory is never worse.
+        let layouts: Result<Vec<_>, _> =
+            job.draft_choices().map(|draft| layouts(job, residency, draft)).collect();
+        let mut closest = layouts.as_ref().map(|_| None).map_err(|&cause| cause);
+        for layout in layouts.into_iter().flatten().flatten() {
+            let usage = job.usage(&layout);
+            if usage.fits(job.budgets) {
+                return (Some(layout), rejected);
+            }
+            let others = closest.ok().flatten().into_iter();
+            closest = Ok(others.chain([usage]).min_by_key(|usage| usage.excess(job.budgets)));
+        }
+        rejected.push((residency, closest.map(Option::unwrap_or_default)));
+    }
+    (None, rejected)
+}
+
+fn layouts(
+    job: &Job<'_>,
+    residency: Residency,
+    draft_tokens: usize,
+) -> Result<Vec<Layout>, &'static str> {
+    let base = Layout { residency, draft_tokens, ..Layout::default() };
+    match (residency, job.budgets) {
+        (Residency::FullyResident, _) => Ok(vec![base]),
+        (Residency::LayerwiseHost, Budgets::Host(_)) => Err("there is no GPU to offload from"),
+        (Residency::LayerwiseHost, Budgets::Unified(_)) => {
+            Err("in unified memory, offloading frees nothing")
+        }
+        _ => job.engine.engine().layouts(job, base),
+    }
+}
