@@ -22,7 +22,9 @@ def serving(answer):
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body * (self.command == "GET"))
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass

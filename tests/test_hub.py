@@ -1,7 +1,9 @@
 """Profiles from a stand-in for the Hub."""
 
+import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,34 +13,53 @@ import pytest
 from configs import estimate, write_config
 from models import FAMILIES, write_family, write_gguf, write_sparse
 from moeplace import ModelProfile
+from moeplace.hub import Address, is_remote
 from servers import free_port, serving
+
+COMMIT = "a" * 40
 
 
 class Hub:
-    """Serves `folder` as org/m, and counts the bytes that it sends."""
+    """Serves `folder` as org/m, at main and at v2, and counts the bytes that it sends."""
 
     def __init__(self, folder):
-        self.folder, self.sent, self.honours_ranges = folder, 0, True
+        self.folder, self.sent, self.honours_ranges, self.refusals = folder, 0, True, 0
 
     def __call__(self, path, headers):
         if "org/gated" in path:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if "org/busy" in path:
             return 503, {}, b""
+        if self.refusals:
+            self.refusals -= 1
+            return 429, {"Retry-After": 0}, b""
         if "org/m/" not in path:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
-        if path.startswith("/api/"):
-            entry = {"type": "file", "size": 1, "oid": "0"}
-            files = [entry | {"path": file.name} for file in self.folder.iterdir()]
-            return 200, {}, json.dumps(files).encode()
-        if not (file := self.folder / path.partition("/resolve/main/")[2]).exists():
+        if not (found := re.search(rf"/(resolve|tree|revision)/(main|v2|{COMMIT})/?([^?]*)", path)):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if found[1] != "resolve":
+            return 200, {}, json.dumps(self.listing(found[1])).encode()
+        if not (file := self.folder / found[3]).is_file():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
-        if not self.honours_ranges:
-            return 200, {}, file.read_bytes()
+        if not (self.honours_ranges and headers["Range"]):
+            return 200, {"X-Repo-Commit": COMMIT, "ETag": etag(file)}, file.read_bytes()
         with file.open("rb") as stream:
             body = stream.read(int(headers["Range"].partition("-")[2]) + 1)
         self.sent += len(body)
         return 206, {"Content-Range": f"bytes 0-{len(body) - 1}/{file.stat().st_size}"}, body
+
+    def listing(self, kind):
+        files = {str(file.relative_to(self.folder)): file for file in self.folder.rglob("*.*")}
+        if kind == "revision":
+            return {"id": "org/m", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
+        return [
+            {"type": "file", "path": name, "size": file.stat().st_size, "oid": etag(file)}
+            for name, file in files.items()
+        ]
+
+
+def etag(file):
+    return hashlib.sha1(bytes(file)).hexdigest()
 
 
 @pytest.fixture
@@ -47,10 +68,10 @@ def hub(tmp_path):
     return Hub(tmp_path / "served")
 
 
-def load(url, home, source, prelude=""):
+def load(url, home, source, prelude="", call="ModelProfile.load(sys.argv[1])"):
     """In a new process, as the Hub's client reads its settings once. A profile, or the error."""
     script = f"""import json, sys, moeplace; {prelude}
-try: print(json.dumps(moeplace.ModelProfile.load(sys.argv[1]).to_dict()))
+try: print(json.dumps(moeplace.{call}.to_dict()))
 except (ImportError, ValueError) as error: print(json.dumps(str(error)))"""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_ENDPOINT": url, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
@@ -60,9 +81,9 @@ except (ImportError, ValueError) as error: print(json.dumps(str(error)))"""
     return result if isinstance(result, str) else ModelProfile.from_dict(result)
 
 
-def from_hub(hub, source="org/m"):
+def from_hub(hub, source="org/m", **keywords):
     with serving(hub) as url:
-        return load(url, hub.folder.parent, source)
+        return load(url, hub.folder.parent, source, **keywords)
 
 
 @pytest.mark.parametrize(("shards", "honours_ranges"), [(1, True), (5, True), (2, False)])
@@ -91,6 +112,46 @@ def test_a_gguf_file_is_found_or_named(hub):
     assert "no file 'c.gguf'" in from_hub(hub, "org/m/c.gguf")
 
 
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("org/m", (None, "", None)),
+        ("org/m:Q4_K_M", (None, "", "Q4_K_M")),
+        ("org/m@v2", ("v2", "", None)),
+        ("org/m@v2/fp8", ("v2", "fp8", None)),
+        ("hf.co/org/m:IQ4_XS", (None, "", "IQ4_XS")),
+        ("https://huggingface.co/org/m/", (None, "", None)),
+        ("https://huggingface.co/org/m/tree/main/Q8_0", (None, "Q8_0", None)),
+        ("https://huggingface.co/org/m/blob/v2/a.gguf", ("v2", "a.gguf", None)),
+        ("https://huggingface.co/org/m/resolve/main/a.gguf?download=true", (None, "a.gguf", None)),
+    ],
+)
+def test_the_ways_that_people_write_a_model(text, parts):
+    assert is_remote(text)
+    assert Address.parse(text) == Address.parse(str(Address.parse(text))) == ("org/m", *parts)
+
+
+@pytest.mark.parametrize("source", ["org/m:q8_0", "org/m@v2/Q8_0", "org/m/Q8_0/m-Q8_0.gguf"])
+def test_a_checkpoint_downloads_only_the_quantisation_that_is_named(hub, source):
+    (hub.folder / "Q8_0").mkdir()
+    write_gguf(hub.folder / "Q8_0/m-Q8_0.gguf", layers=2)
+    write_gguf(hub.folder / "m-Q4_K_M.gguf", layers=1)
+    downloaded = from_hub(hub, source, call="Checkpoint(sys.argv[1]).profile")
+    assert downloaded == from_hub(hub, source) == ModelProfile.load(hub.folder / "Q8_0")
+    assert [file.name for file in hub.folder.parent.glob("hub/**/*.gguf")] == ["m-Q8_0.gguf"]
+
+
+def test_a_checkpoint_downloads_the_shards_of_its_index(hub):
+    write_family(hub.folder, shards=3)
+    assert from_hub(hub, call="Checkpoint(sys.argv[1]).profile") == ModelProfile.load(hub.folder)
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    write_family(hub.folder)
+    hub.refusals = 3
+    assert (from_hub(hub), hub.refusals) == (ModelProfile.load(hub.folder), 0)
+
+
 def test_pickled_weights_give_an_estimate(hub):
     write_config(hub.folder)
     (hub.folder / "pytorch_model.bin").touch()
@@ -103,6 +164,7 @@ def test_pickled_weights_give_an_estimate(hub):
         ("org/gated", "gated: accept its terms"),
         ("org/unknown", "no such model"),
         ("org/busy", "answered 503"),
+        ("org/m@v9", "no revision v9"),
         ("./org/m", "No such file"),
     ],
 )

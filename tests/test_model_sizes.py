@@ -1,4 +1,4 @@
-"""Models whose sizes are easy to get wrong. `data/models` has configurations like published ones."""
+"""Models whose sizes are easy to get wrong. Those in `data/models` follow published ones."""
 
 import json
 import math

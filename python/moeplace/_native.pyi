@@ -41,7 +41,6 @@ __all__ = [
     "format_size",
     "header_goes_on",
     "make_plan",
-    "memory_cap",
     "place_experts",
     "place_step",
     "place_waves",
@@ -49,7 +48,7 @@ __all__ = [
     "prefetch_experts",
     "profile_from_headers",
     "replay",
-    "set_remote_loader",
+    "set_hub",
     "typed_size",
     "write_atomically",
 ]
@@ -488,6 +487,9 @@ def replay(
     keywords: dict[str, Any],
     pause: Callable[[], None],
 ) -> SimulationResult: ...
+def decode_text(data: bytes) -> tuple[str, str, bool]:
+    """The text of a file's bytes, the name of its encoding, and whether any bytes were replaced."""
+
 def write_atomically(path: _Path, data: bytes) -> None: ...
 def set_hub(hub: ModuleType) -> None: ...
 def choose_files(model: str, names: set[str], tag: str | None) -> list[str]: ...

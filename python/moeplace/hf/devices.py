@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from moeplace import Hardware
-from moeplace.planning import host
 from moeplace.hf.weights import Values
+from moeplace.planning import host
 
 Fence = torch.cuda.Event | None
 """A point in the compute stream. On the CPU, all work before it is already done."""

@@ -34,6 +34,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     policy: Literal["predictive", "lru", "lfu"] = "predictive",
     prefetch: bool = True,
+    state: str | os.PathLike[str] | None = None,
 ) -> Any:
     """An ordinary transformers model for inference, whose routed experts live in slots.
 
@@ -41,6 +42,7 @@ def load(
     bytes or as text such as "1200MiB", caps the weights on `device`. With neither it nor a `plan`,
     the planner decides. `device` defaults to the GPU if there is one, and `dtype` to the model's
     own. `prefetch` loads the experts that the next layer will probably route to, while that pays.
+    The cache starts warm from the file `state` if that exists; `save_state` writes one.
     """
     if memory is not None and plan is not None:
         raise ValueError("give memory or plan, not both")
@@ -84,7 +86,7 @@ def load(
         plan = moeplace.plan(profile, hardware=target.hardware(), memory=cap)
     profile = stored._as_held(others.size(OUTSIDE), sizes)
 
-    held = Memory(plan, profile, target, checkpoint, others, empty.layers, policy)
+    held = Memory(plan, profile, target, checkpoint, others, empty.layers, policy, state)
     passes = Passes(len(matched), held.recover)
     passes.install(empty)
     views = [SlotViews(weights, held.tier.parts(n)) for n, weights in enumerate(matched)]

@@ -1,5 +1,6 @@
 """Holds a model's weights as a plan says."""
 
+import os
 from collections.abc import Callable
 from typing import Literal
 
@@ -25,6 +26,7 @@ class Memory:
         others: OtherWeights,
         layers: dict[str, nn.Module],
         policy: Literal["predictive", "lru", "lfu"],
+        state: str | os.PathLike[str] | None,
     ) -> None:
         slots, host_slots = _native.planned_slots(plan.to_json(), held, device.place.type != "cpu")
         # What the plan leaves on disk must not fill the page cache instead.
@@ -46,6 +48,7 @@ class Memory:
             # A host tier sees only the device's misses, in which there is little to predict.
             policy="lru" if host_slots else policy,
             direct=direct,
+            state=state,
             framework="torch",
         )
         self.tier: Tier = HostTier(self.cache)

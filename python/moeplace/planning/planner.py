@@ -33,8 +33,8 @@ def plan(
     `model` is a profile, or what `ModelProfile.load` takes. `hardware` defaults to this machine.
     Without a `runtime`, the model's files choose among the engines that moeplace runs itself;
     "llama.cpp", "mlx" and "transformers" ask for one of those. `context_tokens` is the total over
-    all requests. Without `fill_spare`, experts get the policy's share of each budget rather than all
-    that is left. The fastest of `prior_runs` that still fits is preferred.
+    all requests. Without `fill_spare`, experts get the policy's share of each budget rather than
+    all that is left. The fastest of `prior_runs` that still fits is preferred.
 
     `headroom` is the free memory to leave alone: a size where the model computes, or text such as
     "10%" for each tier. By default it is the `policy`'s, or without one, what the engine needs.

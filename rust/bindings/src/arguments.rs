@@ -208,11 +208,10 @@ fn wrong_items(name: &str, kind: &str, value: &Bound<'_, PyAny>, array: &Array<'
     PyTypeError::new_err(format!("{name} must be made of {kind}, got dtype {}", array.dtype()))
 }
 
-/// JSON from a str, or from bytes in any encoding that Python's `json` detects, without its BOM.
+/// JSON from a str or from the bytes of a file, without its byte order mark.
 pub fn json_text(value: &Bound<'_, PyAny>) -> PyResult<String> {
-    let text: String = if value.is_instance_of::<PyBytes>() {
-        let encoding = value.py().import("json")?.call_method1("detect_encoding", (value,))?;
-        value.call_method1("decode", (encoding,))?.extract()?
+    let text: String = if let Ok(bytes) = value.cast::<PyBytes>() {
+        encoding_rs::UTF_8.decode(bytes.as_bytes()).0.into_owned()
     } else if value.is_instance_of::<PyString>() {
         value.extract()?
     } else {

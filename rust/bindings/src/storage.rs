@@ -6,12 +6,24 @@ use std::path::{Path, PathBuf};
 use moeplace_core::placement::{Pool, Snapshot};
 use moeplace_core::storage;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 
 use crate::arguments::value_error;
 use crate::errors::{os_error, unreadable};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(decode_text, module)?)?;
     module.add_function(wrap_pyfunction!(write_atomically, module)?)
+}
+
+/// The text of a file's bytes, the name of its encoding, and whether any bytes had to be replaced.
+#[pyfunction]
+fn decode_text<'py>(
+    py: Python<'py>,
+    data: &[u8],
+) -> PyResult<(Bound<'py, PyString>, &'static str, bool)> {
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(data);
+    Ok((PyString::from_bytes(py, text.as_bytes())?, encoding.name(), is_damaged))
 }
 
 /// Makes `path` hold `data`, once that is whole and on disk.
