@@ -29,7 +29,7 @@ def test_a_replay_is_the_live_calls(policy):
     ids, request = rng.integers(-1, 12, (400, 3, 2)), rng.integers(0, 3, 400)
     options = {"slots_per_layer": 9, "policy": policy, "max_loads": 2, "refresh_interval": 2}
 
-    pool, counts = ExpertPool(3, 12, **options), np.zeros(4, int)
+    pool, counts, steps, prompts = ExpertPool(3, 12, **options), np.zeros(4, int), [], 0
     for rows in (step == value for value in np.unique(step)):
         tokens = {"prefill": prefill[rows], "requests": request[rows]}
         answers = [place_experts(pool, layer, ids[rows, layer], **tokens) for layer in range(3)]
@@ -38,10 +38,33 @@ def test_a_replay_is_the_live_calls(policy):
         )
         if decoded := (~prefill[rows]).sum():
             counts += hits, loads, unplaced, decoded * (loads + unplaced == 0)
+            steps.append(loads + unplaced)
+        else:
+            prompts += loads + unplaced
 
     r = simulate(Trace(ids, 12, step=step, request=request, prefill=prefill), **options)
     assert [r.hits, r.loads, r.unplaced, round(r.stall_free_tokens * r.tokens)] == counts.tolist()
     assert r.misses_per_token == (counts[1] + counts[2]) / (~prefill).sum()
+    percentiles = np.percentile(steps, [50, 99], method="inverted_cdf").tolist()
+    assert [r.median_step_misses, r.p99_step_misses] == percentiles
+    assert (r.steps, r.prompt_misses) == (len(steps), prompts)
+
+
+def test_concurrency_is_the_replay_of_the_batches():
+    ids = np.random.default_rng(0).integers(0, 16, (4, 50, 3, 2))
+    in_turn = Trace(ids.reshape(200, 3, 2), 16, request=np.arange(200) // 50)
+    together = Trace(ids.swapaxes(0, 1).reshape(200, 3, 2), 16, step=np.arange(200) // 4)
+    assert simulate(in_turn, slots=24, concurrency=4) == simulate(together, slots=24)
+    assert simulate(together, slots=24, concurrency=1) == simulate(in_turn, slots=24)
+    assert simulate(in_turn, slots=24, concurrency=4) != simulate(in_turn, slots=24)
+
+
+def test_a_warmup_leaves_out_just_the_start():
+    ids = np.random.default_rng(0).integers(0, 16, (200, 3, 2))
+    whole, start = (simulate(Trace(part, 16), slots=24) for part in (ids, ids[:60]))
+    rest = simulate(Trace(ids, 16), slots=24, warmup=60)
+    assert (rest.tokens, rest.loads) == (140, whole.loads - start.loads)
+    assert (whole.cold_loads, rest.cold_loads) == (24, 0)
 
 
 def test_a_trace_without_decode_tokens():
@@ -54,11 +77,15 @@ def test_bad_arguments():
         simulate(trace, slot_count=2)
     with pytest.raises(ValueError, match="'fifo'"):
         simulate(trace, slots=2, policy="fifo")
+    with pytest.raises(ValueError, match="concurrency must be at least 1"):
+        simulate(trace, slots=2, concurrency=0)
+    with pytest.raises(ValueError, match="warmup must be at least 0"):
+        simulate(trace, slots=2, warmup=-1)
     with pytest.raises(TypeError, match=r"see Trace\.load"):
         simulate("trace.npz", slots=2)
 
 
-def test_the_yardsticks_by_hand():
+def test_class_lru_and_optimal_by_hand():
     trace = Trace(np.array([0, 0, 0, 0, 1, 2, 0, 1]).reshape(-1, 1, 1), 3)
     loads = {p: simulate(trace, slots=2, policy=p).loads for p in ("lru", "class-lru", "optimal")}
     assert loads == {"lru": 5, "class-lru": 4, "optimal": 4}
@@ -77,7 +104,7 @@ def test_no_policy_beats_the_optimum(seed):
 
 
 @pytest.mark.parametrize("policy", ["class-lru", "optimal"])
-def test_the_baselines_of_the_yardsticks(policy):
+def test_the_baselines_of_class_lru_and_optimal(policy):
     for row in baselines():
         result = simulate(
             public_trace(row["trace"]).decode_only(), slots=row["slots"], policy=policy

@@ -1,6 +1,7 @@
 """The `moeplace` command. Each subcommand is a module with `configure` and `run`."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -53,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. A user's mistake is one line on stderr, and exit status 2."""
     parser = build_parser()
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A path that is not UTF-8 is printed as the bytes that it was given as.
+        sys.stdout.reconfigure(errors="surrogateescape")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)
@@ -65,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (ImportError, OSError, ValueError) as error:
         parser.error(str(error))
+    except MemoryError as error:
+        parser.error(f"there is not enough memory{f': {error}' if str(error) else ''}")
     except KeyboardInterrupt:
         return 130
     return 0

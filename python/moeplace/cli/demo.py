@@ -15,7 +15,7 @@ from moeplace.traces.sweep import pool_keywords
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 POLICIES = ("predictive", "lru", "lfu", "tide", "static")
-YARDSTICKS = ("class-lru", "optimal")
+BASELINES = ("class-lru", "optimal")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     per_layer = arguments.slots_per_layer
     if not 0 <= per_layer <= trace.num_experts:
         raise ValueError(f"--slots-per-layer must be 0 to {trace.num_experts}, got {per_layer}")
-    rows = [_measure(trace, policy, per_layer) for policy in POLICIES + YARDSTICKS]
+    rows = [_measure(trace, policy, per_layer) for policy in POLICIES + BASELINES]
     if arguments.json:
         print(json.dumps({"model": MODEL, "slots_per_layer": per_layer, "policies": rows}))
     else:
@@ -50,7 +50,7 @@ def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
     # Engines run LRU within each layer.
     variant = "lru-per-layer" if policy == "lru" else policy
     keywords = pool_keywords(trace, variant, per_layer * trace.num_layers)
-    call_ns = None if policy in YARDSTICKS else _time_a_call(trace, keywords)
+    call_ns = None if policy in BASELINES else _time_a_call(trace, keywords)
     return {"policy": policy, **simulate(trace, **keywords).to_dict(), "call_ns": call_ns}
 
 
@@ -66,7 +66,7 @@ def _time_a_call(trace: Trace, keywords: dict[str, Any]) -> float:
 
 def _print_table(trace: Trace, per_layer: int, rows: list[dict[str, Any]]) -> None:
     table = Table("policy", box=box.SIMPLE_HEAD)
-    for heading in ("loads/token", "unplaced/token", "hit rate", "one call"):
+    for heading in ("loads/token", "unplaced/token", "hit rate", "time of a call"):
         table.add_column(heading, justify="right")
     for row in rows:
         table.add_row(
@@ -88,5 +88,6 @@ def _print_table(trace: Trace, per_layer: int, rows: list[dict[str, Any]]) -> No
         f"predictive, the default, has {misses['predictive'] / misses['class-lru']:.0%} of the "
         f"misses of class-lru (llama.cpp's policy) and {misses['predictive'] / misses['lru']:.0%} "
         "of those of lru (SGLang's). static keeps the most-routed experts of the trace's first "
-        "tenth; optimal knows the future."
+        "tenth; optimal knows the future. An unplaced expert was needed but got no slot, and "
+        "misses are loads plus unplaced experts."
     )

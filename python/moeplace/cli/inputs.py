@@ -1,6 +1,5 @@
 """The files that several commands take."""
 
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -8,7 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moeplace import Trace
+from moeplace import Trace, _native
+from moeplace.sizes import format_size
+
+MAX_TEXT_BYTES = 128 << 20
+"""The largest file of prompts, run records, a plan or a planner policy."""
 
 
 @contextmanager
@@ -18,17 +21,24 @@ def naming(path: str) -> Iterator[None]:
         yield
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}: its JSON is not valid: {error}") from error
+    except RecursionError:
+        raise ValueError(f"{path}: its JSON is nested too deeply") from None
+    except MemoryError:
+        raise ValueError(f"{path}: there is not enough memory to read it") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
 def read_text(path: str) -> str:
-    """UTF-8 or UTF-16, with any line endings."""
-    data = Path(path).read_bytes()
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not text: save the file as UTF-8") from error
+    """A file of up to `MAX_TEXT_BYTES`, with its line ends as Python's."""
+    with Path(path).open("rb") as file:
+        data = file.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise ValueError(f"it is larger than the limit of {format_size(MAX_TEXT_BYTES)}")
+    text, _, is_damaged = _native.decode_text(data)
+    if is_damaged or "\0" in text:
+        raise ValueError("it is not UTF-8 text: save it as that")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def check_writable(path: str | Path) -> None:

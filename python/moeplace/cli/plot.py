@@ -1,44 +1,138 @@
-"""The picture of a sweep."""
+"""The picture of a sweep. matplotlib is imported only when one is asked for."""
+
+from __future__ import annotations
 
 import io
+import textwrap
+import warnings
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from moeplace._native import write_atomically
+from moeplace.traces.replay import Row
+from moeplace.traces.sweep import POLICIES
 
-YARDSTICKS: dict[str, dict[str, Any]] = {
-    "class-lru": {"linestyle": "--"},
-    "optimal": {"linestyle": ":", "color": "black"},
-}
-
-
-def draw(rows: list[dict[str, Any]], title: str, path: str) -> None:
-    """Misses against memory, with a line for each policy and refresh interval."""
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from numpy.typing import NDArray
 
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    axes = figure.subplots()
-    in_bytes = rows[0]["memory_bytes"] is not None
-    lines: dict[tuple[str, int], list[tuple[float, float]]] = {}
-    for row in rows:
-        memory = row["memory_bytes"] / 2**30 if in_bytes else row["slots"]
-        lines.setdefault((row["policy"], row["refresh_interval"]), []).append(
-            (memory, row["misses_per_token"])
-        )
-    for (policy, interval), points in lines.items():
-        style: dict[str, Any] = {"linewidth": 2.6 if policy == "predictive" else 1.2}
-        label = policy if interval == 1 else f"{policy}, refresh every {interval}"
-        axes.plot(
-            *zip(*points, strict=True),
-            marker=".",
-            label=label,
-            **style | YARDSTICKS.get(policy, {}),
-        )
-    axes.set_xlabel("fast memory for experts (GiB)" if in_bytes else "slots")
-    axes.set_ylabel("misses per token (lower is better)")
-    axes.set_title(title, parse_math=False)
-    axes.set_ylim(bottom=0)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=130)
+Line = tuple[str, int]
+"""A policy and its refresh interval."""
+
+_MAX_PANELS_ACROSS = 3
+_LINE_WIDTH = 1.6
+
+
+def check_format(path: str) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if _format(path) not in (known := FigureCanvasBase.get_supported_filetypes()):
+        raise ValueError(f"{path}: a plot's name must end in one of {', '.join(known)}")
+
+
+def draw(rows: list[Row], title: str, path: str) -> None:
+    with warnings.catch_warnings():
+        # The title is a file's name, in any script.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure_of(rows, title).savefig(picture := io.BytesIO(), format=_format(path), dpi=130)
     write_atomically(path, picture.getvalue())
+
+
+def figure_of(rows: list[Row], title: str) -> Figure:
+    """Misses against memory: a panel for each concurrency, and a line for each policy."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    panels = list(dict.fromkeys(row.get("concurrency") for row in rows))
+    lines = sorted(set(map(_line, rows)), key=lambda line: (POLICIES.index(line[0]), line[1]))
+    styles = _styles(lines)
+    across = min(len(panels), _MAX_PANELS_ACROSS)
+    down = -(-len(panels) // across)
+    height = max(1 + 4 * down, 1 + len(lines) / 4)
+    figure = Figure(figsize=(4.5 + 4 * across, height), layout="constrained")
+    top = 1.05 * max(row["misses_per_token"] for row in rows) or 1
+    for number, concurrency in enumerate(panels):
+        axes = figure.add_subplot(down, across, number + 1)
+        _draw_panel(axes, [r for r in rows if r.get("concurrency") == concurrency], styles, top)
+        if concurrency:
+            axes.set_title(f"{concurrency} request{'s' * (concurrency > 1)} at a time")
+        if number % across == 0:
+            axes.set_ylabel("misses per token (lower is better)")
+    printable = title.encode(errors="replace").decode()
+    figure.suptitle(textwrap.fill(printable, 40, max_lines=2), parse_math=False)
+    keys = [Line2D([], [], **style) for style in styles.values()]
+    figure.legend(handles=keys, loc="outside right center", frameon=False)
+    return figure
+
+
+def _draw_panel(
+    axes: Axes, rows: list[Row], styles: dict[Line, dict[str, Any]], top: float
+) -> None:
+    in_bytes = rows[0]["memory_bytes"] is not None
+    sizes = sorted({row["memory_bytes"] if in_bytes else row["slots"] for row in rows})
+    unit, scale = ("GiB", 2**30) if sizes[-1] >= 2**30 else ("MiB", 2**20)
+    misses = np.array(
+        [[row["misses_per_token"] for row in rows if _line(row) == line] for line in styles]
+    )
+    memory = np.divide(sizes, scale if in_bytes else 1)
+    depths = _depths(misses / top)
+    growth = min(2.6, 13 / depths.max(initial=1))
+    for number, (style, values, hidden) in enumerate(
+        zip(styles.values(), misses, depths, strict=True)
+    ):
+        axes.plot(
+            memory, values, linewidth=_LINE_WIDTH, zorder=4 - number / 1000, clip_on=False, **style
+        )
+        for at in np.flatnonzero(hidden):
+            width, layer = _LINE_WIDTH + growth * hidden[at], 2.9 - hidden[at] / 1000
+            part = memory[at : at + 2], values[at : at + 2]
+            axes.plot(*part, color=style["color"], linewidth=width, zorder=layer, clip_on=False)
+    axes.set_xlabel(f"fast memory for experts ({unit})" if in_bytes else "slots")
+    axes.set_ylim(0, top)
+    axes.grid(alpha=0.3)
+
+
+def _depths(heights: NDArray[np.float64]) -> NDArray[np.int_]:
+    """How many earlier lines cover each segment of each line. It is drawn that much wider.
+
+    `heights` is `[lines, sizes]`, in fractions of the panel's height.
+    """
+    depths = np.zeros(heights[:, 1:].shape, int)
+    for number, line in enumerate(heights):
+        is_near = np.abs(heights[:number] - line) < 0.006
+        covers = is_near[:, 1:] & is_near[:, :-1]
+        depths[number] = np.where(covers, depths[:number] + 1, 0).max(axis=0, initial=0)
+    return depths
+
+
+def _styles(lines: list[Line]) -> dict[Line, dict[str, Any]]:
+    from matplotlib import colormaps
+
+    if len(lines) <= 10:
+        colors = colormaps["tab10"](range(len(lines)))
+    else:
+        colors = colormaps["turbo"].resampled(len(lines))(range(len(lines)))
+    return {
+        (policy, interval): {
+            "label": policy if interval == 1 else f"{policy}, refresh every {interval}",
+            "color": tuple(color),
+            "marker": marker,
+            "markerfacecolor": "none",
+            "linestyle": {"class-lru": "--", "optimal": ":"}.get(policy, "-"),
+        }
+        for (policy, interval), color, marker in zip(
+            lines, colors, cycle("os^vDx+*<>"), strict=False
+        )
+    }
+
+
+def _line(row: Row) -> Line:
+    return row["policy"], row["refresh_interval"]
+
+
+def _format(path: str) -> str:
+    return Path(path).suffix[1:].lower() or "png"

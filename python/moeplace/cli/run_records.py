@@ -2,21 +2,25 @@
 
 import fcntl
 import json
+import re
 from pathlib import Path
 
-from moeplace import RunRecord
+from moeplace import RunRecord, _native
 from moeplace.cli.inputs import naming, read_text
+
+_NOT_SPACE = re.compile(r"\S")
 
 
 def read_run_records(path: str) -> list[RunRecord]:
     """From JSON values one after another, each a record or a list of them."""
-    records = []
+    records: list[RunRecord] = []
     with naming(path):
         text, decoder, end = read_text(path), json.JSONDecoder(), 0
-        while rest := text[end:].lstrip():
-            value, end = decoder.raw_decode(text, len(text) - len(rest))
-            records += value if isinstance(value, list) else [value]
-        return [RunRecord.from_json(json.dumps(record)) for record in records]
+        while found := _NOT_SPACE.search(text, end):
+            value, end = decoder.raw_decode(text, found.start())
+            values = value if isinstance(value, list) else [value]
+            records += (RunRecord.from_json(json.dumps(record)) for record in values)
+    return records
 
 
 def add_run_record(path: str, record: RunRecord) -> None:
@@ -25,10 +29,9 @@ def add_run_record(path: str, record: RunRecord) -> None:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         before = file.readall()
-        encoding = json.detect_encoding(before)
-        is_mid_line = before.decode(encoding)[-1:] not in ("", "\n")
-        line = ("\n" * is_mid_line + record.to_json() + "\n").encode(encoding)
-        rest = line.removeprefix("".encode(encoding))
+        text, encoding, _ = _native.decode_text(before)
+        is_mid_line = text[-1:] not in ("", "\n")
+        rest = ("\n" * is_mid_line + record.to_json() + "\n").encode(encoding)
         try:
             while rest:
                 rest = rest[file.write(rest) :]

@@ -2,22 +2,25 @@
 
 import argparse
 import json
+import os
 import re
-from fractions import Fraction
+from itertools import product
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
 from moeplace import ModelProfile, Trace, extras
-from moeplace.cli import plot
-from moeplace.cli.inputs import check_writable, load_trace
+from moeplace.cli import plot, traffic
+from moeplace.cli.inputs import check_writable
 from moeplace.cli.sweep_table import print_sweep
 from moeplace.sizes import parse_size
 from moeplace.traces.errors import ShapeError
-from moeplace.traces.sweep import POLICIES, sweep
+from moeplace.traces.replay import Row
+from moeplace.traces.sweep import POLICIES, Setup, Sweep, Target
 
 DEFAULT_SLOTS = ["6.25%", "12.5%", "25%", "50%", "75%"]
+_LISTS = ("slots", "policy", "refresh_interval", "concurrency", "target_hit_rate", "target_stall")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +28,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*names, nargs="+", action="extend", metavar=metavar, help=help)
 
     parser.add_argument(
-        "trace", nargs="?", metavar="TRACE", help=".npz, .npy, JSON responses, MCT1 or CSV"
+        "trace", nargs="*", metavar="TRACE", help=".npz, .npy, JSON, CSV or llama.cpp's MCT1"
     )
     add_list("--slots", metavar="SIZE", help="counts, percentages of all experts, or bytes (8G)")
     add_list("--policy", "--policies", metavar="NAME", help=f"some of: {', '.join(POLICIES)}")
     add_list("--refresh-interval", metavar="N", help="move experts once in this many steps")
     parser.add_argument("--on-miss", choices=("load", "bypass"), default="load")
     parser.add_argument("--decode-only", action="store_true", help="do not replay the prompts")
+    traffic.add_flags(parser)
+    add_list("--target-hit-rate", metavar="RATE", help="find the least memory for it, as in 90%%")
+    add_list("--target-stall", metavar="TIME", help="the same for a step's mean stall, as in 5ms")
     parser.add_argument("--expert-size", metavar="SIZE", help="bytes of one expert")
     parser.add_argument("--bandwidth", metavar="RATE", help="of copies, such as 25GB/s")
     parser.add_argument("--plot", metavar="FILE", help="draw misses against memory")
@@ -39,16 +45,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     missing.add_argument("--model", help="an id, path or config, for its shape and expert size")
     missing.add_argument("--num-experts", type=int, metavar="N", help="in each layer")
     missing.add_argument("--num-layers", type=int, metavar="N", help="dense ones included")
-    missing.add_argument("--top-k", type=int, metavar="K")
+    missing.add_argument("--top-k", type=int, metavar="K", help="experts for a token in a layer")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    arguments.trace = arguments.trace or _take_trace_from_lists(arguments)
+    paths = _paths(arguments)
     if arguments.plot:
         extras.require("plot", "--plot")
         check_writable(arguments.plot)
-    policies = [_policy(name) for name in _items(arguments.policy or POLICIES)]
-    intervals = [_interval(text) for text in _items(arguments.refresh_interval or ["1"])]
+        plot.check_format(arguments.plot)
+    policies = list(dict.fromkeys(map(_policy, traffic.items(arguments.policy or POLICIES))))
+    intervals = traffic.counts("--refresh-interval", arguments.refresh_interval or ["1"])
+    concurrency = traffic.counts("--concurrency", arguments.concurrency or [])
+    targets = _targets(arguments)
     model = ModelProfile.load(arguments.model) if arguments.model else None
     expert_bytes = _positive("--expert-size", arguments.expert_size) or (
         model.slot_bytes if model else None
@@ -58,68 +67,75 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if bandwidth and not expert_bytes:
         raise ValueError("--bandwidth needs --expert-size or --model")
-    trace = _load(arguments, model)
-    sizes = sorted(
-        {_slots(text, trace, expert_bytes) for text in _items(arguments.slots or DEFAULT_SLOTS)}
-    )
 
-    total = len(policies) * len(sizes) * len(intervals)
-    runs, progress = (
-        sweep(trace, policies, sizes, intervals, arguments.on_miss),
-        Console(stderr=True),
+    trace = _load(paths, arguments, model)
+    # A target asks for one size, so the usual ones are added only for a plot.
+    wanted = arguments.slots or ([] if targets and not arguments.plot else DEFAULT_SLOTS)
+    sizes = {_slots(text, trace, expert_bytes) for text in traffic.items(wanted)}
+    warmup = traffic.warmup_tokens(arguments.warmup, trace)
+    traces = traffic.batched(trace, concurrency)
+    if arguments.decode_only:
+        # Only now, as prompts show where requests start.
+        traces = {n: whole.decode_only() for n, whole in traces.items()}
+    setups = [Setup(*case) for case in product(traces, policies, intervals)]
+    sweep = Sweep(traces, arguments.on_miss, warmup, expert_bytes, bandwidth)
+    rows = _replay(sweep, [*product(setups, sizes), *product(setups, targets)], trace)
+
+    results = [row for row in rows if "target" not in row]
+    least = [row for target in targets for row in rows if row.get("target") == target.name]
+    warnings = traffic.warnings_about(traces, rows)
+    if arguments.json:
+        read = {"trace": paths[0], "traces": paths, **traffic.shape(trace), "warmup": warmup}
+        print(json.dumps(read | {"results": results, "targets": least, "warnings": warnings}))
+    else:
+        print_sweep(trace, sweep, results, least, warnings)
+    if arguments.plot:
+        title = Path(paths[0]).name + (f" and {len(paths) - 1} more" if paths[1:] else "")
+        plot.draw(results, title, arguments.plot)
+
+
+def _replay(sweep: Sweep, jobs: list[tuple[Setup, int | Target]], trace: Trace) -> list[Row]:
+    """In order of concurrency and size, and ranked within each."""
+    console = Console(stderr=True)
+    rows = track(
+        sweep.run(jobs),
+        "replaying",
+        len(jobs),
+        console=console,
+        transient=console.is_terminal,
+        disable=not console.is_terminal and len(jobs) * trace.experts.size < 10**9,
     )
-    is_quiet = not progress.is_terminal and total * trace.experts.size < 10**9
-    rows = list(
-        track(
-            runs,
-            "replaying",
-            total,
-            console=progress,
-            transient=progress.is_terminal,
-            disable=is_quiet,
-        )
-    )
-    rows.sort(
+    return sorted(
+        rows,
         key=lambda row: (
+            row["concurrency"] or 0,
             row["slots"],
             row["misses_per_token"],
             POLICIES.index(row["policy"]),
             row["refresh_interval"],
-        )
+        ),
     )
-    for row in rows:
-        row["memory_bytes"] = expert_bytes and row["slots"] * expert_bytes
-        if bandwidth and expert_bytes:
-            row["estimated_stall_ms"] = row["misses_per_token"] * expert_bytes / bandwidth * 1000
-
-    shape = {name: getattr(trace, name) for name in ("num_layers", "num_experts", "top_k")}
-    if arguments.json:
-        print(json.dumps({"trace": arguments.trace, **shape, "results": rows}))
-    else:
-        print_sweep(trace, rows)
-    if arguments.plot:
-        plot.draw(rows, Path(arguments.trace).name, arguments.plot)
 
 
-def _take_trace_from_lists(arguments: argparse.Namespace) -> str:
+def _paths(arguments: argparse.Namespace) -> list[str]:
     """In `--slots 25% TRACE`, argparse gives the file to the flag."""
-    for items in (arguments.slots, arguments.policy, arguments.refresh_interval):
-        if items and len(items) > 1 and Path(items[-1]).exists():
-            return str(items.pop())
-    raise ValueError("give TRACE, the file to replay")
+    paths: list[str] = arguments.trace
+    for values in (getattr(arguments, name) or [] for name in _LISTS):
+        taken: list[str] = []
+        while not arguments.trace and len(values) > 1 and os.path.lexists(values[-1]):
+            taken.insert(0, values.pop())
+        paths = paths + taken
+    if not paths:
+        raise ValueError("give TRACE, the file to replay")
+    return paths
 
 
-def _load(arguments: argparse.Namespace, model: ModelProfile | None) -> Trace:
+def _load(paths: list[str], arguments: argparse.Namespace, model: ModelProfile | None) -> Trace:
     given = {name: getattr(arguments, name) for name in ("num_experts", "num_layers", "top_k")}
     try:
-        trace = load_trace(arguments.trace, model=model, **given)
+        return traffic.load_traces(paths, model=model, **given)
     except ShapeError as error:
         raise ValueError(error.spelled(lambda name: "--" + name.replace("_", "-"))) from error
-    return trace.decode_only() if arguments.decode_only else trace
-
-
-def _items(given: list[str] | tuple[str, ...]) -> list[str]:
-    return list(dict.fromkeys(item.strip() for text in given for item in text.split(",")))
 
 
 def _policy(name: str) -> str:
@@ -128,10 +144,31 @@ def _policy(name: str) -> str:
     return name.lower()
 
 
-def _interval(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ValueError(f"--refresh-interval must be a whole number from 1, got {text!r}")
-    return int(text)
+def _targets(arguments: argparse.Namespace) -> list[Target]:
+    if arguments.target_stall and not arguments.bandwidth:
+        raise ValueError("--target-stall needs --bandwidth")
+    targets = [
+        *map(_hit_rate_target, traffic.items(arguments.target_hit_rate or [])),
+        *map(_stall_target, traffic.items(arguments.target_stall or [])),
+    ]
+    return list({target.name: target for target in targets}.values())
+
+
+def _hit_rate_target(text: str) -> Target:
+    rate = traffic.percentage(text)
+    if rate is None and (share := traffic.percentage(f"{text}%")) is not None:
+        rate = share * 100 if share * 100 <= 1 else share  # Both 90 and 0.9 mean 90%.
+    if rate is None or not 0 < rate <= 1:
+        raise ValueError(f"--target-hit-rate takes a rate up to 100%, such as 90%, got {text!r}")
+    least = float(rate)
+    return Target(f"hit rate {least * 100:g}%", lambda row: row["hit_rate"] >= least)
+
+
+def _stall_target(text: str) -> Target:
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|us|s)?", text)):
+        raise ValueError(f"--target-stall takes a time such as 5ms, got {text!r}")
+    most = float(found[1]) * {"s": 1000, "ms": 1, "us": 0.001}[found[2] or "ms"]
+    return Target(f"stall {most:g} ms", lambda row: row["step_stall_ms"] <= most)
 
 
 def _positive(flag: str, text: str | None) -> int | None:
@@ -146,8 +183,8 @@ def _slots(text: str, trace: Trace, expert_bytes: int | None) -> int:
     experts = trace.num_layers * trace.num_experts
     if text.isdecimal():
         return min(int(text), experts)
-    if found := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", text):
-        return min(int(Fraction(found[1]) * experts / 100), experts)
+    if (share := traffic.percentage(text)) is not None:
+        return min(int(share * experts), experts)
     if not text[-1:].isalpha():
         raise ValueError(f"--slots takes a count, a percentage or a size such as 8G, got {text!r}")
     size = parse_size(text)

@@ -4,18 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 from moeplace import _native
+from moeplace.sizes import as_count
 from moeplace.traces.trace import Trace
+
+Row = dict[str, Any]
+"""One replay: its settings and its figures, as `moeplace simulate --json` prints them."""
 
 
 def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
     """Replays `trace` through a new pool, with a call for each step and layer.
 
-    The keywords are those of `ExpertPool`. `policy` may also be "class-lru", which is llama.cpp's,
-    or "optimal", which knows the future. Prefill steps are replayed, but only decode steps are
-    counted. The GIL is released, so several threads can replay at once.
+    It takes the keywords of `ExpertPool`, where `policy` may also be "class-lru", which is
+    llama.cpp's, or "optimal", which knows the future. There are two more:
+
+        concurrency: Runs this many requests at a time, as `Trace.interleaved` does. By default
+            the steps are those that were recorded.
+        warmup: Leaves out of the counts the steps that replay this many decode tokens first.
+
+    The GIL is released, so several threads can replay at once.
     """
     if not isinstance(trace, Trace):
         raise TypeError(f"trace must be a Trace, got {type(trace).__name__}; see Trace.load")
+    if (concurrency := keywords.pop("concurrency", None)) is not None:
+        trace = trace.interleaved(concurrency)
+    keywords["warmup"] = as_count("warmup", keywords.get("warmup", 0))
     return replay(trace, keywords, lambda: None)
 
 
@@ -25,3 +37,10 @@ def replay(
     """`pause` is called now and then, and may raise to stop the replay."""
     per_token = trace.step, trace.request, trace.prefill
     return _native.replay(trace.experts, trace.num_experts, *per_token, keywords, pause)
+
+
+def figures(result: _native.SimulationResult) -> Row:
+    """All that a replay counted."""
+    more = ["cold_loads", "steps", "median_step_misses", "p99_step_misses"]
+    more += ["prompts", "prompt_tokens", "prompt_misses"]
+    return result.to_dict() | {name: getattr(result, name) for name in more}

@@ -1,16 +1,16 @@
 """Replaying one trace with many policies and sizes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from itertools import product
+from dataclasses import dataclass, field
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeplace.traces.replay import replay
+from moeplace.traces.replay import Row, figures, replay
 from moeplace.traces.trace import Trace
 
 POLICIES = ("predictive", "lru", "lru-per-layer", "lfu", "tide", "static", "class-lru", "optimal")
@@ -34,31 +34,84 @@ def pool_keywords(trace: Trace, policy: str, slots: int) -> dict[str, Any]:
     return {"policy": policy, "slots": slots, "initial": initial}
 
 
-def sweep(
-    trace: Trace,
-    policies: Sequence[str],
-    sizes: Sequence[int],
-    intervals: Sequence[int],
-    on_miss: str,
-) -> Iterator[dict[str, Any]]:
-    """A row for each combination, in the order that they finish. It uses all cores."""
+class Setup(NamedTuple):
+    """All that varies in a sweep, apart from the number of slots."""
 
-    has_ended = Event()
+    concurrency: int | None
+    policy: str
+    refresh_interval: int
 
-    def pause() -> None:
-        if has_ended.is_set():
+
+class Target(NamedTuple):
+    """What a replay should reach."""
+
+    name: str
+    is_met: Callable[[Row], bool]
+
+
+@dataclass
+class Sweep:
+    """What all replays share."""
+
+    traces: dict[int | None, Trace]
+    """By concurrency. None stands for the steps as they were recorded."""
+    on_miss: str
+    warmup: int
+    expert_bytes: int | None
+    bandwidth: int | None
+    _has_ended: Event = field(default_factory=Event)
+
+    def run(self, jobs: Sequence[tuple[Setup, int | Target]]) -> Iterator[Row]:
+        """A row for each number of slots or target, in the order that they finish, on all cores."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        threads = ThreadPoolExecutor(cores)
+        try:
+            runs = [
+                threads.submit(self._least, setup, size)
+                if isinstance(size, Target)
+                else threads.submit(self._replay, setup, size)
+                for setup, size in jobs
+            ]
+            yield from (finished.result() for finished in as_completed(runs))
+        finally:
+            self._has_ended.set()
+            threads.shutdown(cancel_futures=True)
+
+    def _pause(self) -> None:
+        if self._has_ended.is_set():
             raise CancelledError
 
-    def run(policy: str, slots: int, interval: int) -> dict[str, Any]:
-        keywords = pool_keywords(trace, policy, slots)
-        result = replay(trace, keywords | {"refresh_interval": interval, "on_miss": on_miss}, pause)
-        return {"policy": policy, "slots": slots, "refresh_interval": interval, **result.to_dict()}
+    def _replay(self, setup: Setup, slots: int) -> Row:
+        trace = self.traces[setup.concurrency]
+        keywords = pool_keywords(trace, setup.policy, slots) | {
+            "refresh_interval": setup.refresh_interval,
+            "on_miss": self.on_miss,
+            "warmup": self.warmup,
+        }
+        result = replay(trace, keywords, self._pause)
+        if not result.tokens:
+            raise ValueError(f"a warm-up of {self.warmup:,} decode tokens leaves no step to count")
+        row = setup._asdict() | {"slots": slots} | figures(result)
+        row["memory_bytes"] = self.expert_bytes and slots * self.expert_bytes
+        if self.bandwidth and self.expert_bytes:
+            copy_ms = self.expert_bytes / self.bandwidth * 1000
+            row["estimated_stall_ms"] = result.misses_per_token * copy_ms
+            row["step_stall_ms"] = (result.loads + result.unplaced) / result.steps * copy_ms
+            row["p99_step_stall_ms"] = result.p99_step_misses * copy_ms
+        return row
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = ThreadPoolExecutor(cores)
-    try:
-        runs = [threads.submit(run, *case) for case in product(policies, sizes, intervals)]
-        yield from (finished.result() for finished in as_completed(runs))
-    finally:
-        has_ended.set()
-        threads.shutdown(cancel_futures=True)
+    def _least(self, setup: Setup, target: Target) -> Row:
+        """By bisection: a size that meets the target, where one slot less does not.
+
+        If none does, the row is that of a slot for every expert.
+        """
+        trace = self.traces[setup.concurrency]
+        best = self._replay(setup, trace.num_layers * trace.num_experts)
+        is_met, too_few = target.is_met(best), -1
+        while is_met and best["slots"] - too_few > 1:
+            row = self._replay(setup, (best["slots"] + too_few) // 2)
+            if target.is_met(row):
+                best = row
+            else:
+                too_few = row["slots"]
+        return {"target": target.name, "is_met": is_met} | best

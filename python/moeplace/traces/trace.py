@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from moeplace import _native
+from moeplace.sizes import as_count
 from moeplace.traces.errors import ShapeError
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from numpy.typing import ArrayLike, NDArray
 
     from moeplace.traces.formats import StrPath
@@ -139,16 +142,54 @@ class Trace:
     def decode_only(self) -> Trace:
         """The same trace without its prefill tokens."""
         keep = ~self.prefill
-        step, runs = self.step[keep], np.cumsum(self.step != np.roll(self.step, 1))[keep]
+        step, runs = self.step[keep], step_numbers(self.step)[keep]
         if ((np.diff(step) == 0) & (np.diff(runs) != 0)).any():
             step = runs  # Only a prefill kept two steps with one value apart.
         return Trace(self.experts[keep], self.num_experts, step=step, request=self.request[keep])
+
+    def interleaved(self, concurrency: int) -> Trace:
+        """The same requests, run `concurrency` at a time as continuous batching runs them.
+
+        Each decode step advances all running requests. When one ends, the next takes its place,
+        and its prompt runs in steps of its own. A prompt that follows an answer starts a new
+        request, even under the same label.
+        """
+        concurrency = as_count("concurrency", concurrency, least=1)
+        token, step, request = _native.interleave(
+            self.step, self.request, self.prefill, concurrency
+        )
+        experts, prefill = self.experts[token], self.prefill[token]
+        return Trace(experts, self.num_experts, step=step, request=request, prefill=prefill)
 
     def __repr__(self) -> str:
         return (
             f"<Trace: {self.num_tokens} tokens ({self.prefill.sum()} prefill), "
             f"{self.num_layers} layers, top-{self.top_k} of {self.num_experts}>"
         )
+
+
+def joined(traces: Sequence[Trace]) -> Trace:
+    """Traces of one shape, one after another. They share no step and no request."""
+    if len(traces) == 1:
+        return traces[0]
+    steps, requests, next_step, next_request = [], [], 0, 0
+    for trace in traces:
+        steps.append(next_step + step_numbers(trace.step))
+        requests.append(next_request + np.unique(trace.request, return_inverse=True)[1])
+        next_step, next_request = steps[-1].max() + 1, requests[-1].max() + 1
+    return Trace(
+        np.concatenate([trace.experts for trace in traces]),
+        traces[0].num_experts,
+        step=np.concatenate(steps),
+        request=np.concatenate(requests),
+        prefill=np.concatenate([trace.prefill for trace in traces]),
+    )
+
+
+def step_numbers(step: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each token's forward pass, counted from 0. A trace may use one value for several."""
+    numbers: NDArray[np.int64] = np.cumsum(np.diff(step, prepend=step[:1]) != 0)
+    return numbers
 
 
 def _per_token(name: str, values: ArrayLike, tokens: int, dtype: type[np.generic]) -> NDArray[Any]:

@@ -1,11 +1,15 @@
 //! `simulate`'s loop and its result.
 
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use moeplace_core::config::WireEnum;
 use moeplace_core::placement::{Isa, PolicyKind, PoolSettings, Routing, Slots};
-use moeplace_core::replay::{Replay, ReplayResult, Trace, Yardstick};
-use numpy::{PyReadonlyArray1, PyReadonlyArray3, PyUntypedArray, PyUntypedArrayMethods};
+use moeplace_core::replay::{self, Baseline, Replay, ReplayResult, Trace};
+use numpy::{
+    IntoPyArray, PyArray1, PyReadonlyArray1, PyReadonlyArray3, PyUntypedArray,
+    PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
@@ -15,17 +19,20 @@ use crate::errors::refused;
 use crate::pickling::{Reduced, reduced, restored};
 use crate::placement::ExpertPool;
 
-/// The time between two looks for Ctrl-C, and how much is replayed between two looks at the clock.
-const STRETCH: Duration = Duration::from_millis(30);
+/// The time between two checks for Ctrl-C.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(30);
+/// How much is replayed between two readings of the clock.
 const IDS_AT_ONCE: usize = 1 << 12;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<SimulationResult>()?;
     module.add_function(wrap_pyfunction!(checked_ids, module)?)?;
-    module.add_function(wrap_pyfunction!(replay, module)?)
+    module.add_function(wrap_pyfunction!(interleave, module)?)?;
+    module.add_function(wrap_pyfunction!(run_replay, module)?)
 }
 
-/// What a replay counted over its decode steps, summed over layers.
+/// What a replay counted after its warm-up, summed over layers. All figures but those of prompts
+/// are of decode steps. A miss is a load or an unplaced expert.
 #[pyclass(module = "moeplace", frozen, eq)]
 #[derive(PartialEq)]
 pub struct SimulationResult(ReplayResult);
@@ -54,6 +61,48 @@ impl SimulationResult {
     #[getter]
     fn unplaced(&self) -> u64 {
         self.0.unplaced
+    }
+
+    /// Loads into slots that were still empty: the cost of starting cold.
+    #[getter]
+    fn cold_loads(&self) -> u64 {
+        self.0.cold_loads
+    }
+
+    /// Decode steps.
+    #[getter]
+    fn steps(&self) -> u64 {
+        self.0.steps
+    }
+
+    /// Half of the decode steps had at most this many misses.
+    #[getter]
+    fn median_step_misses(&self) -> u64 {
+        self.0.median_step_misses
+    }
+
+    /// 99% of the decode steps had at most this many misses.
+    #[getter]
+    fn p99_step_misses(&self) -> u64 {
+        self.0.p99_step_misses
+    }
+
+    /// Prompts that ran in steps with no decode token.
+    #[getter]
+    fn prompts(&self) -> u64 {
+        self.0.prompts
+    }
+
+    /// The tokens of the steps with no decode token.
+    #[getter]
+    fn prompt_tokens(&self) -> u64 {
+        self.0.prompt_tokens
+    }
+
+    /// The misses of the steps with no decode token.
+    #[getter]
+    fn prompt_misses(&self) -> u64 {
+        self.0.prompt_misses
     }
 
     /// Misses that a lower tier did not hold either.
@@ -86,7 +135,7 @@ impl SimulationResult {
         self.0.stall_free_tokens()
     }
 
-    /// Every attribute by name.
+    /// The tokens, hits, loads and unplaced experts, and their four rates, by name.
     fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let ReplayResult { tokens, hits, loads, unplaced, .. } = self.0;
         let counts = [("tokens", tokens), ("hits", hits), ("loads", loads), ("unplaced", unplaced)];
@@ -136,25 +185,40 @@ fn checked_ids<'py>(
     Ok(arrays::new_with(py, experts.shape(), copy)?.0)
 }
 
+/// Each token's old position, new step and new request, when `concurrency` requests run at a time.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
+fn interleave<'py>(
+    py: Python<'py>,
+    step: PyReadonlyArray1<'py, i64>,
+    request: PyReadonlyArray1<'py, i64>,
+    prefill: PyReadonlyArray1<'py, bool>,
+    concurrency: NonZeroUsize,
+) -> PyResult<[Bound<'py, PyArray1<i64>>; 3]> {
+    let (step, request, prefill) = (step.as_slice()?, request.as_slice()?, prefill.as_slice()?);
+    let batches = py.detach(|| replay::interleave(step, request, prefill, concurrency));
+    Ok([batches.token, batches.step, batches.request].map(|values| values.into_pyarray(py)))
+}
+
 /// If `keywords` name a policy that pools do not have, returns it and puts `lru` in its place.
-fn take_yardstick(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Yardstick>> {
+fn take_baseline(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Baseline>> {
     let Some(policy) = keywords.get_item("policy")? else { return Ok(None) };
     let name = policy.str()?.to_string();
     if policy.is_none() || PolicyKind::parse(&name).is_ok() {
         return Ok(None);
     }
     keywords.set_item("policy", PolicyKind::Lru.wire_name())?;
-    Yardstick::parse(&name).map(Some).map_err(|_| {
-        let (ours, others) = (PolicyKind::choices(), Yardstick::choices());
+    Baseline::parse(&name).map(Some).map_err(|_| {
+        let (ours, others) = (PolicyKind::choices(), Baseline::choices());
         value_error(format!("policy must be one of {ours}, {others}, got {}", shown(&policy)))
     })
 }
 
 /// Replays a trace's arrays through a new pool that is made from `keywords`. It calls `pause` now
 /// and then, which may raise to stop it: signals reach only the main thread.
-#[pyfunction]
+#[pyfunction(name = "replay")]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
-fn replay(
+fn run_replay(
     experts: PyReadonlyArray3<'_, i32>,
     num_experts: usize,
     step: PyReadonlyArray1<'_, i64>,
@@ -177,29 +241,31 @@ fn replay(
         prefill.as_slice()?,
     );
     let keywords = keywords.copy()?;
-    let yardstick = take_yardstick(&keywords)?;
+    let baseline = take_baseline(&keywords)?;
     let lower_slots: Option<usize> =
         keywords.call_method1("pop", ("_lower_slots", py.None()))?.extract()?;
+    let warmup: u64 = keywords.call_method1("pop", ("warmup", 0))?.extract()?;
     // Going through the class leaves one reader of its keywords.
     let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(&keywords))?;
     let settings = model.cast::<ExpertPool>()?.get().lock(py).pool.settings().clone();
     drop(model);
 
-    let mut replay = py.detach(|| Replay::new(trace?, settings, yardstick)).map_err(refused)?;
+    let mut replay = py.detach(|| Replay::new(trace?, settings, baseline)).map_err(refused)?;
+    replay = replay.after_warmup(warmup);
     if let Some(slots) = lower_slots {
         replay = replay.above(slots).map_err(refused)?;
     }
-    let mut stretch = || {
+    let mut run_a_while = || {
         let start = Instant::now();
         loop {
             match replay.advance(IDS_AT_ONCE) {
-                Ok(None) if start.elapsed() < STRETCH => {}
+                Ok(None) if start.elapsed() < SIGNAL_INTERVAL => {}
                 outcome => return outcome,
             }
         }
     };
     loop {
-        if let Some(result) = py.detach(&mut stretch).map_err(refused)? {
+        if let Some(result) = py.detach(&mut run_a_while).map_err(refused)? {
             return Ok(SimulationResult(result));
         }
         py.check_signals()?;

@@ -10,7 +10,7 @@ use super::error::{CheckpointError, InFile};
 use super::format::{describe_foreign, is_lfs_pointer};
 use crate::model::{Fault, QUANTIZATION_FILES, add_quantization_file, fail};
 
-const MOST_BYTES: u64 = 200 << 20;
+const MAX_BYTES: u64 = 200 << 20;
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Fault> {
     parse_bytes(&bytes(path)?)
@@ -50,31 +50,23 @@ fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
 
 fn bytes(path: &Path) -> Result<Vec<u8>, Fault> {
     let (mut file, mut bytes) = (super::shard::open_regular(path)?, Vec::new());
-    if file.metadata()?.len() > MOST_BYTES {
-        fail!("it is too large for a JSON file of a checkpoint");
+    if file.metadata()?.len() > MAX_BYTES {
+        fail!(
+            "it is too large for a JSON file of a checkpoint: the limit is {} MiB",
+            MAX_BYTES >> 20
+        );
     }
     file.read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// From UTF-8, or from UTF-16 with a byte order mark as Windows tools write it.
 fn text(bytes: &[u8]) -> Result<String, Fault> {
     if bytes.is_empty() || is_lfs_pointer(bytes) {
         return Err(describe_foreign(bytes).into());
     }
-    let from_utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
-        )
-    };
-    Ok(match bytes {
-        [0xFF, 0xFE, ..] => from_utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => from_utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    })
+    Ok(encoding_rs::UTF_8.decode(bytes).0.into_owned())
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("its JSON is not valid: {error}").into())
+    serde_json::from_str(text).map_err(|error| format!("its JSON is not valid: {error}").into())
 }

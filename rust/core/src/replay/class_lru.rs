@@ -1,4 +1,4 @@
-//! llama.cpp's ClassLRU, the best engine policy we know of, as a yardstick.
+//! llama.cpp's ClassLRU, the best engine policy we know of, as a baseline.
 
 use std::iter::successors;
 
@@ -12,7 +12,7 @@ const HALF_LIFE_TOKENS: u64 = 128;
 /// `2^(-1 / HALF_LIFE_TOKENS)`.
 const DECAY: f64 = 0.994_599_423_483_633_2;
 /// Larger batches teach the policy nothing.
-const MOST_TOKENS: usize = 32;
+const MAX_TOKENS: usize = 32;
 
 #[derive(Clone, Copy, Default)]
 struct Usage {
@@ -71,7 +71,7 @@ impl Policy for ClassLru {
         for &key in seen.keys {
             self.missed[key as usize] = !table.is_resident(key);
         }
-        if tokens > MOST_TOKENS {
+        if tokens > MAX_TOKENS {
             return;
         }
         self.pending[seen.layer] = tokens as u64;

@@ -1,9 +1,10 @@
-//! The replay loop, and what it counts.
+//! The replay loop.
 
 use std::ops::Range;
 
 use super::Trace;
 use super::class_lru::ClassLru;
+use super::counts::{ReplayResult, StepCounts, Tally};
 use super::optimal::Optimal;
 use crate::config::wire_enum;
 use crate::placement::{
@@ -11,57 +12,13 @@ use crate::placement::{
 };
 
 wire_enum! {
-    /// A policy that only a replay has, to measure the others by.
-    Yardstick as "yardstick" {
+    /// A baseline policy: only a replay has it, to compare the others with.
+    Baseline as "baseline" {
         /// llama.cpp's policy.
         ClassLru = "class-lru",
         /// Belady's rule, which knows the future.
         Optimal = "optimal",
     }
-}
-
-/// Totals over the decode steps of a replay, summed over layers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct ReplayResult {
-    /// Decode tokens.
-    pub tokens: u64,
-    /// Routed experts that had a slot.
-    pub hits: u64,
-    /// Routed experts that were loaded.
-    pub loads: u64,
-    /// Routed experts left without a slot.
-    pub unplaced: u64,
-    /// Decode tokens whose step had only hits.
-    pub stall_free: u64,
-    /// Misses that the [lower tier](Replay::above) did not hold either.
-    #[serde(default)]
-    pub lower_misses: u64,
-}
-
-impl ReplayResult {
-    /// Loads for each decode token.
-    pub fn loads_per_token(&self) -> f64 {
-        ratio(self.loads, self.tokens)
-    }
-
-    /// Loads and unplaced experts for each decode token.
-    pub fn misses_per_token(&self) -> f64 {
-        ratio(self.loads + self.unplaced, self.tokens)
-    }
-
-    /// The fraction of routed experts that were hits.
-    pub fn hit_rate(&self) -> f64 {
-        ratio(self.hits, self.hits + self.loads + self.unplaced)
-    }
-
-    /// The fraction of decode tokens whose step had only hits.
-    pub fn stall_free_tokens(&self) -> f64 {
-        ratio(self.stall_free, self.tokens)
-    }
-}
-
-fn ratio(part: u64, whole: u64) -> f64 {
-    if whole == 0 { 0.0 } else { part as f64 / whole as f64 }
 }
 
 /// A replay in progress: the decision of [`Pool::place`] for each step and layer.
@@ -71,22 +28,22 @@ pub struct Replay<'a> {
     lower: Option<Pool>,
     /// The first token not replayed yet.
     next: usize,
-    result: ReplayResult,
+    tally: Tally,
     /// Room for one layer's ids of the largest step so far, and for the pool's copy of them.
     buffers: [Vec<i32>; 2],
 }
 
 impl<'a> Replay<'a> {
-    /// Starts to replay `trace` through a new pool. A `yardstick` replaces the settings' policy.
+    /// Starts to replay `trace` through a new pool. A `baseline` replaces the settings' policy.
     pub fn new(
         trace: Trace<'a>,
         settings: PoolSettings,
-        yardstick: Option<Yardstick>,
+        baseline: Option<Baseline>,
     ) -> Result<Self, PlacementError> {
-        let pool = match yardstick {
+        let pool = match baseline {
             None => Pool::new(settings),
-            Some(Yardstick::ClassLru) => Pool::with_policy(settings, ClassLru::new),
-            Some(Yardstick::Optimal) => {
+            Some(Baseline::ClassLru) => Pool::with_policy(settings, ClassLru::new),
+            Some(Baseline::Optimal) => {
                 Pool::with_policy(settings, |table| Optimal::new(table, &trace))
             }
         }?;
@@ -95,7 +52,7 @@ impl<'a> Replay<'a> {
             pool,
             lower: None,
             next: 0,
-            result: ReplayResult::default(),
+            tally: Tally::default(),
             buffers: [vec![], vec![]],
         })
     }
@@ -106,6 +63,13 @@ impl<'a> Replay<'a> {
         let settings = PoolSettings::new(layers, experts, Slots::Shared(slots));
         self.lower = Some(Pool::new(PoolSettings { policy: PolicyKind::Lru, ..settings })?);
         Ok(self)
+    }
+
+    /// Counts only the steps that start once this many decode `tokens` have been replayed.
+    #[must_use]
+    pub fn after_warmup(mut self, tokens: u64) -> Self {
+        self.tally.warmup_tokens = tokens;
+        self
     }
 
     /// Replays whole steps until about `ids` ids are done, so that the caller can stop or report in
@@ -120,7 +84,7 @@ impl<'a> Replay<'a> {
             self.next = step.end;
             self.replay_step(step)?;
         }
-        Ok((self.next == self.trace.tokens()).then_some(self.result))
+        Ok((self.next == self.trace.tokens()).then(|| self.tally.result()))
     }
 
     fn replay_step(&mut self, step: Range<usize>) -> Result<(), PlacementError> {
@@ -135,7 +99,7 @@ impl<'a> Replay<'a> {
         let phase =
             if prefill.contains(&true) { Prefill::Each(prefill) } else { Prefill::All(false) };
         let requests = Some(&trace.request[step.clone()]);
-        let (mut hits, mut loads, mut unplaced, mut lower_misses) = (0, 0, 0, 0);
+        let mut counts = StepCounts::default();
         for layer in 0..trace.layers {
             let ids = if step.len() == 1 {
                 trace.row(step.start, layer)
@@ -147,28 +111,20 @@ impl<'a> Replay<'a> {
             };
             let call = Call { routing: Routing::new(ids, &shape), prefill: phase, requests };
             let placement = self.pool.decide(layer, &call, None, scratch)?;
-            hits += placement.hits as u64;
-            loads += placement.loads.len() as u64;
-            unplaced += placement.unplaced.len() as u64;
+            counts.hits += placement.hits as u64;
+            counts.loads += placement.loads.len() as u64;
+            counts.evicted += placement.evicted.len() as u64;
+            counts.unplaced += placement.unplaced.len() as u64;
             if let Some(lower) = &mut self.lower {
                 let loaded = placement.loads.iter().map(|&[_, expert, _]| expert);
                 let missed: Vec<_> = loaded.chain(placement.unplaced.iter().copied()).collect();
                 let shape = [missed.len()];
                 let call = Call::decode(Routing::new(&missed[..], &shape));
                 let held = lower.decide(layer, &call, None, &mut scratch[..missed.len()])?.hits;
-                lower_misses += (missed.len() - held) as u64;
+                counts.lower_misses += (missed.len() - held) as u64;
             }
         }
-
-        let tokens = prefill.iter().filter(|&&prefill| !prefill).count() as u64;
-        if tokens > 0 {
-            self.result.tokens += tokens;
-            self.result.hits += hits;
-            self.result.loads += loads;
-            self.result.unplaced += unplaced;
-            self.result.lower_misses += lower_misses;
-            self.result.stall_free += if loads + unplaced == 0 { tokens } else { 0 };
-        }
+        self.tally.add(counts, &trace.request[step], prefill);
         Ok(())
     }
 }
