@@ -4,8 +4,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from models import write_family
-from moeplace import Trace, simulate
+from models import FAMILIES, write_family
+from moeplace import ModelProfile, Trace, simulate
 from moeplace.cli import plot
 from moeplace.sizes import parse_size
 from moeplace.traces.sweep import POLICIES
@@ -19,7 +19,7 @@ def run(command):
     TRACE.save("$t$.npz")
     CHATS.save("chats.npz")
     Trace(TRACE.experts[:, :3], 16).save("short.npz")
-    np.save("ids.npy", np.pad(TRACE.experts % 4, [(0, 0), (1, 0), (0, 0)]))
+    np.save("ids.npy", np.pad(TRACE.experts[:, :2] % 4, [(0, 0), (1, 0), (0, 0)]))
     return lambda line: command(f"simulate {line}")
 
 
@@ -128,9 +128,11 @@ def test_a_plot_hides_nothing(run, intervals):
 
 
 def test_a_model_gives_the_experts_and_their_size(run, tmp_path):
-    write_family(tmp_path)
-    status, output, notices = run("--json --model . --slots 7680B ids.npy")
-    assert (status, {row["slots"] for row in json.loads(output)["results"]}) == (0, {10})
+    write_family(tmp_path, FAMILIES["deepseek-v3"])
+    assert "is it another model's?" in run("--model . $t$.npz")[2]
+    size = 6 * ModelProfile.load(tmp_path).slot_bytes
+    status, output, notices = run(f"--json --model . --slots {size}B ids.npy")
+    assert (status, {row["slots"] for row in json.loads(output)["results"]}) == (0, {6})
     assert notices == "moeplace: ids.npy: dropped layers that are all zeros, as dense ones are: 0\n"
 
 

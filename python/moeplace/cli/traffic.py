@@ -11,6 +11,7 @@ import numpy as np
 from moeplace import Trace
 from moeplace.cli.inputs import load_trace
 from moeplace.sizes import as_count
+from moeplace.traces.formats.recording import counted
 from moeplace.traces.replay import Row
 from moeplace.traces.trace import joined, step_numbers
 
@@ -98,14 +99,14 @@ def describe_shape(trace: Trace) -> str:
     found = shape(trace)
     return (
         f"{found['decode_tokens']:,} decode tokens, {_layout(trace)}; "
-        f"{found['prompt_tokens']:,} prompt tokens, {_plural(found['requests'], 'request')}"
+        f"{found['prompt_tokens']:,} prompt tokens, {counted(found['requests'], 'request')}"
     )
 
 
 def describe_batching(concurrency: int | None, trace: Trace) -> str:
     """How the steps of a `trace` from `batched` came about."""
     if concurrency is not None:
-        return f"{_plural(concurrency, 'request')} at a time"
+        return f"{counted(concurrency, 'request')} at a time"
     if (batch := _mean_batch(trace)) > 1:
         return f"As recorded, with {batch:.1f} decode tokens a step on average"
     return "One request at a time, as recorded (--concurrency runs several)"
@@ -125,7 +126,7 @@ def warnings_about(traces: dict[int | None, Trace], rows: list[Row]) -> list[str
         if concurrency and (batch := _mean_batch(trace)) < 0.75 * concurrency:
             found.append(
                 f"With --concurrency {concurrency}, a step had only {batch:.1f} tokens on average, "
-                f"as the trace has {_plural(_requests(trace), 'request')}. Record more of them "
+                f"as the trace has {counted(_requests(trace), 'request')}. Record more of them "
                 "to keep the batch full."
             )
     if cold := list(filter(is_cold, rows)):
@@ -138,7 +139,7 @@ def warnings_about(traces: dict[int | None, Trace], rows: list[Row]) -> list[str
 
 
 def _layout(trace: Trace) -> str:
-    return f"{_plural(trace.num_layers, 'layer')}, top-{trace.top_k} of {trace.num_experts} experts"
+    return f"{counted(trace.num_layers, 'layer')}, top-{trace.top_k} of {trace.num_experts} experts"
 
 
 def _requests(trace: Trace) -> int:
@@ -151,7 +152,3 @@ def _requests(trace: Trace) -> int:
 def _mean_batch(trace: Trace) -> float:
     steps = step_numbers(trace.step)[~trace.prefill]
     return len(steps) / len(np.unique(steps))
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

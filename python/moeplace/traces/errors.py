@@ -14,6 +14,7 @@ class ShapeError(ValueError):
         self.cause, self.keywords = cause, keywords
 
     def spelled(self, spell: Callable[[str], str]) -> str:
+        """The message, with each argument's name passed through `spell`."""
         keywords = " and ".join(map(spell, self.keywords))
         return f"{self.cause}: give {keywords} or {spell('model')}"
 

@@ -95,42 +95,30 @@ class Trace:
         """Reads an .npz, .npy, llama.cpp, CSV or JSON trace, which may be gzipped.
 
         The keywords give what the file does not say, and must agree with it. `model`, a
-        `ModelProfile` or its source, stands in for them. Dense layers that an engine recorded as
-        zeros are dropped, with a warning. A file that is not a whole trace is a `ValueError` that
-        names it. Nothing is unpickled.
+        `ModelProfile` or its source, stands in for them. Whatever is left out, such as dense layers
+        of zeros or a last record that was cut, gets a warning. A file that cannot be read for
+        certain is a `ValueError` that names it. Nothing is unpickled.
         """
-        # Imported here, so that a server that reads no trace is spared zipfile, gzip or csv.
-        from moeplace.traces import formats
-        from moeplace.traces.formats.recording import Shape
+        # Imported here, so that a server that reads no trace is spared zipfile, gzip and csv.
+        from moeplace.traces import fitting, formats
 
-        shape = Shape(num_layers, top_k)
-        if model is not None:
-            if not isinstance(model, _native.ModelProfile):
-                model = _native.ModelProfile.load(model)
-            shape = Shape(num_layers or model.num_layers, top_k or model.top_k)
-            num_experts = num_experts or model.num_experts
+        if model is not None and not isinstance(model, _native.ModelProfile):
+            model = _native.ModelProfile.load(model)
+        given, name = fitting.Given(model, num_experts, num_layers, top_k), os.fspath(path)
         try:
-            file = formats.read(path, shape)
-            recorded_layers = file.experts.shape[1:2]
-            file.drop_zeros()
-            if (count := num_experts if file.num_experts is None else file.num_experts) is None:
-                raise ShapeError("it does not say how many experts a layer has", "num_experts")
+            file = formats.read(path, given.shape())
+            count = fitting.fit(file, given)
             trace = cls(
                 file.experts, count, step=file.step, request=file.request, prefill=file.prefill
             )
-            if (num_layers,) == recorded_layers:
-                num_layers = trace.num_layers
-            given = {"num_experts": num_experts, "num_layers": num_layers, "top_k": top_k}
-            for name, value in given.items():
-                if value not in (None, getattr(trace, name)):
-                    hint = "" if model is None else ": is it another model's?"
-                    raise ValueError(f"it has {name}={getattr(trace, name)}, not {value!r}{hint}")
         except ShapeError as error:
-            raise ShapeError(f"{os.fspath(path)}: {error.cause}", *error.keywords) from None
+            raise ShapeError(f"{name}: {error.cause}", *error.keywords) from None
+        except MemoryError:
+            raise ValueError(f"{name}: there is not enough memory to read it") from None
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from error
+            raise ValueError(f"{name}: {error}") from error
         for notice in file.notices:
-            warnings.warn(f"{os.fspath(path)}: {notice}", stacklevel=2)
+            warnings.warn(f"{name}: {notice}", stacklevel=2)
         return trace
 
     def save(self, path: StrPath) -> None:

@@ -1,5 +1,7 @@
 //! `simulate`'s loop and its result.
 
+mod table;
+
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -25,6 +27,7 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(30);
 const IDS_AT_ONCE: usize = 1 << 12;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    table::register(module)?;
     module.add_class::<SimulationResult>()?;
     module.add_function(wrap_pyfunction!(checked_ids, module)?)?;
     module.add_function(wrap_pyfunction!(interleave, module)?)?;

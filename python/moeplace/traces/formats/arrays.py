@@ -13,8 +13,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from moeplace._native import write_atomically
-from moeplace.traces.formats.recording import Recording, check_ids
+from moeplace.traces.formats.limits import check_array, check_ids
+from moeplace.traces.formats.recording import Recording
 
+ZIP_MAGIC = (b"PK\3\4", b"PK\5\6")
 NPY_MAGIC = b"\x93NUMPY"
 PICKLE = "it is a pickle, which moeplace never opens"
 FIELDS = ("experts", "num_experts", "step", "request", "prefill")
@@ -37,8 +39,11 @@ def read_npz(data: bytes) -> Recording:
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise ValueError(f"the archive is damaged ({error})") from error
     if "experts" not in fields:
-        is_torch = any(name.endswith(".pkl") for name in names)
-        raise ValueError(PICKLE if is_torch else f"it has no array 'experts', only {names[:8]}")
+        if any(name.endswith(".pkl") for name in names):
+            raise ValueError(PICKLE)
+        if "xl/workbook.xml" in names:
+            raise ValueError("it is an Excel workbook: save it as CSV")
+        raise ValueError(f"it has no array 'experts', only {names[:8]}")
     count = fields.pop("num_experts", None)
     if count is not None and count.size != 1:
         raise ValueError(f"num_experts must be one number, got {count.shape}")
@@ -80,7 +85,7 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     try:
         shape, _, dtype = read_header(file)
-    except (SyntaxError, TokenError) as error:
+    except (SyntaxError, TokenError, RecursionError) as error:
         raise ValueError("an array's header is damaged") from error
     if dtype.hasobject:
         raise ValueError("it holds pickled objects, which moeplace never opens")
@@ -89,6 +94,7 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     check_ids(shape)
     if math.prod(shape) * dtype.itemsize > size - file.tell():
         raise ValueError(f"it is cut: an array is too short for its shape {shape}")
+    check_array(shape, dtype.itemsize)
     file.seek(0)
     array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
     return array

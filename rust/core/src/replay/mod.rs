@@ -1,4 +1,5 @@
-//! Replay of recorded routing through the same pool that serves live calls.
+//! Replay of recorded routing through the same pool that serves live calls, and the reading of
+//! traces that come as tables.
 
 mod batching;
 mod class_lru;
@@ -7,6 +8,7 @@ mod npz;
 mod optimal;
 mod recording;
 mod simulate;
+mod table;
 #[cfg(test)]
 mod tests;
 mod trace;
@@ -15,4 +17,5 @@ pub use batching::{Batches, interleave};
 pub use counts::ReplayResult;
 pub use recording::{Pass, Recorder, Recording};
 pub use simulate::{Baseline, Replay};
+pub use table::{Table, TableError, TableOptions, known_columns};
 pub use trace::Trace;

@@ -1,0 +1,169 @@
+"""Fitting what a file holds to what the user says of it, and checking that they agree."""
+
+from itertools import permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from moeplace._native import ModelProfile
+from moeplace.sizes import as_count
+from moeplace.traces.errors import ShapeError
+from moeplace.traces.formats.recording import Recording, Shape, counted
+
+_SAMPLE_TOKENS = 2048
+# No model has this many.
+_TOO_MANY_LAYERS = 200
+
+
+class Given(NamedTuple):
+    """The keywords of `Trace.load`. Each number overrules the model's."""
+
+    model: ModelProfile | None
+    num_experts: int | None
+    num_layers: int | None
+    top_k: int | None
+
+    def shape(self) -> Shape:
+        for name in self._fields[1:]:
+            if (value := getattr(self, name)) is not None:
+                as_count(name, value, least=1)
+        if self.model is None:
+            return Shape(self.num_layers, self.top_k)
+        return Shape(self.num_layers or self.model.num_layers, self.top_k or self.model.top_k)
+
+    def layer_counts(self) -> set[int]:
+        """Engines record all layers, or only those with experts."""
+        if self.num_layers or self.model is None:
+            return {self.num_layers} if self.num_layers else set()
+        return {self.model.num_layers, len(self.model.moe_layers)}
+
+
+def fit(file: Recording, given: Given) -> int:
+    """Mends `file` where that is certain, and returns its number of experts."""
+    if file.experts.ndim == 3 and file.experts.size:
+        _put_tokens_first(file, given)
+        recorded_layers = file.experts.shape[1]
+        if not file.is_native:
+            _drop_zeros(file)
+        _check_layers(file, given, recorded_layers)
+        _check_top_k(file, given)
+        if not file.is_native and file.layer_numbers is None and file.step is None:
+            _note_what_no_router_does(file)
+    return _count_experts(file, given)
+
+
+def _mismatch(name: str, found: object, expected: object, given: Given) -> ValueError:
+    if getattr(given, name) is not None:
+        return ValueError(f"it has {name}={found}, not {expected}")
+    return ValueError(f"it has {name}={found}, not the model's {expected}: is it another model's?")
+
+
+def _put_tokens_first(file: Recording, given: Given) -> None:
+    """Stacking each layer's routing gives `[layers, tokens, top_k]`."""
+    layers, top_k, shape = given.layer_counts(), given.shape().top_k, file.experts.shape
+    if file.layer_numbers is not None or not layers:
+        return
+    labels = [array for array in (file.step, file.request, file.prefill) if array is not None]
+    fitting = [
+        axes
+        for axes in permutations(range(3))
+        if shape[axes[1]] in layers
+        and shape[axes[2]] == (top_k or shape[2])
+        and all(array.shape == (shape[axes[0]],) for array in labels)
+    ]
+    if fitting and fitting[0] != (0, 1, 2):
+        names = np.empty(3, object)
+        names[list(fitting[0])] = "tokens", "layers", "top_k"
+        file.notices.append(f"read its shape {shape} as [{', '.join(names)}]")
+        file.experts = file.experts.transpose(fitting[0])
+
+
+def _drop_zeros(file: Recording) -> None:
+    """Engines start from zeros, which dense layers and cached tokens never write."""
+    is_dense = file.experts.max(axis=(0, 2)) == 0
+    if is_dense.all():
+        raise ValueError("every id is zero: the engine did not capture its routing")
+    if is_dense.any():
+        numbers = np.array(file.layer_numbers or range(len(is_dense)))
+        layers = ", ".join(map(str, numbers[is_dense]))
+        file.notices.append(f"dropped layers that are all zeros, as dense ones are: {layers}")
+        file.experts = file.experts[:, ~is_dense]
+    is_blank = ~file.experts.any(axis=(1, 2))
+    if file.experts.shape[2] > 1 and is_blank.any():
+        file.notices.append(
+            f"dropped {counted(int(is_blank.sum()), 'token')} whose ids are all zeros"
+        )
+        for name in ("experts", "step", "request", "prefill"):
+            if (array := getattr(file, name)) is not None and len(array) == len(is_blank):
+                setattr(file, name, array[~is_blank])
+
+
+def _check_layers(file: Recording, given: Given, recorded: int) -> None:
+    """The file had this many layers before those of zeros were dropped."""
+    model, allowed, kept = given.model, given.layer_counts(), file.experts.shape[1]
+    if not allowed:
+        return
+    if model and not given.num_layers:
+        # llama.cpp records only its cached layers, and may count those that predict further tokens.
+        if file.model_layers not in (None, model.num_layers, model.num_layers + model.mtp_layers):
+            raise _mismatch("num_layers", file.model_layers, model.num_layers, given)
+        routed = int((file.experts.max(axis=(0, 2)) >= 0).sum())
+        if routed > len(model.moe_layers) or (
+            file.model_layers is None and recorded not in allowed
+        ):
+            expected = f"{len(model.moe_layers)} layers with experts"
+            raise _mismatch("num_layers", routed, expected, given)
+    elif not allowed & {recorded, kept, file.model_layers}:
+        raise _mismatch("num_layers", kept, given.num_layers, given)
+
+
+def _check_top_k(file: Recording, given: Given) -> None:
+    """A recorder may pad every list to a width of its own."""
+    top_k, width = given.shape().top_k, file.experts.shape[2]
+    if top_k is not None and (width < top_k or (file.experts[..., top_k:] >= 0).any()):
+        raise _mismatch("top_k", width, top_k, given)
+
+
+def _note_what_no_router_does(file: Recording) -> None:
+    """For a bare array, whose axes and values nothing else vouches for."""
+    tokens, layers, _ = file.experts.shape
+    ids = np.sort(file.experts[:_SAMPLE_TOKENS])
+    if 2 * ((ids[..., 1:] == ids[..., :-1]) & (ids[..., 1:] >= 0)).sum() > ids.size:
+        file.notices.append("most ids repeat within a token's top-k: are they counts or flags?")
+    if layers > max(tokens, _TOO_MANY_LAYERS):
+        file.notices.append(
+            f"read it as {tokens} tokens of {layers:,} layers; if it has its layers first, give "
+            "the model or the number of layers"
+        )
+
+
+def _count_experts(file: Recording, given: Given) -> int:
+    model = given.model
+    expected = given.num_experts or (model.num_experts if model else None)
+    if expected is None:
+        if file.num_experts is None:
+            raise ShapeError("it does not say how many experts a layer has", "num_experts")
+        return file.num_experts
+    identities = model.identity_experts if model and expected == model.num_experts else 0
+    if file.num_experts not in (None, expected, expected + identities):
+        raise _mismatch("num_experts", file.num_experts, expected, given)
+    if model is None or file.experts.dtype.kind not in "iu" or not file.experts.size:
+        return expected
+
+    highest = int(file.experts.max())
+    if highest >= expected + identities:
+        raise _mismatch("num_experts", f"{highest + 1} or more", expected, given)
+    if highest >= expected:
+        is_identity = file.experts >= expected
+        file.notices.append(
+            f"{is_identity.mean():.0%} of its ids are identity experts, which need no slot"
+        )
+        file.experts = np.where(
+            is_identity, np.int32(-1), file.experts.astype(np.int32, copy=False)
+        )
+    elif file.num_experts is None and 2 * highest < expected < file.experts.size / 20:
+        file.notices.append(
+            f"its highest id is {highest}, but the model has {expected} experts: is it another "
+            "model's?"
+        )
+    return expected

@@ -1,0 +1,47 @@
+"""The limits that every reader keeps to. A file that claims more is refused before it is read."""
+
+import math
+import resource
+from pathlib import Path
+
+from moeplace.planning import host
+from moeplace.sizes import format_size
+
+MAX_IDS = 1 << 29
+"""The most ids in a trace file."""
+MAX_BYTES = 1 << 32
+"""The largest file, after gzip."""
+
+# What a `Trace` takes for each id, and for each token while it is built.
+_ID_BYTES, _TOKEN_BYTES = 4, 64
+_NEGLIGIBLE_BYTES = 1 << 24
+
+
+def check_ids(shape: tuple[int, ...]) -> None:
+    if (count := math.prod(max(length, 1) for length in shape)) > MAX_IDS:
+        raise ValueError(f"it claims {count:,} ids; the limit is {MAX_IDS:,}")
+
+
+def check_array(shape: tuple[int, ...], item_bytes: int) -> None:
+    """For ids of this `shape` and size, and the `Trace` that is made of them."""
+    check_ids(shape)
+    tokens = shape[0] if len(shape) == 3 else 0
+    check_memory(math.prod(shape) * (item_bytes + _ID_BYTES) + tokens * _TOKEN_BYTES)
+
+
+def check_memory(size: int) -> None:
+    """In a container, taking too much would end the process with no message."""
+    if size > _NEGLIGIBLE_BYTES and (free := free_bytes()) is not None and size > free:
+        raise ValueError(
+            f"reading it needs {format_size(size)} of memory or more, and only "
+            f"{format_size(free)} is free"
+        )
+
+
+def free_bytes() -> int | None:
+    """What the machine, any container and `ulimit -v` leave to this process."""
+    rooms = [host.free_bytes()]
+    limit, usage = resource.getrlimit(resource.RLIMIT_AS)[0], Path("/proc/self/statm")
+    if limit != resource.RLIM_INFINITY and usage.exists():
+        rooms.append(max(limit - int(usage.read_text().split()[0]) * resource.getpagesize(), 0))
+    return min((room for room in rooms if room is not None), default=None)

@@ -1,0 +1,85 @@
+"""JSON: records with the columns of a table, or an engine's responses."""
+
+import csv
+import io
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+from moeplace import _native
+from moeplace.traces.formats import json_values, responses, tables
+from moeplace.traces.formats.recording import Recording, Shape, counted
+
+# A script may write this many records about the run before the first row.
+_MAX_PREAMBLE = 100
+
+
+def read(text: str, shape: Shape) -> Recording:
+    if not text or text.isspace():
+        raise ValueError("the file is empty")
+    notices: list[str] = []
+    rest, first = json_values.objects(text, notices), []
+    for record in rest:
+        first.append(record)
+        if _columns(tuple(record)) or responses.is_response(record) or len(first) > _MAX_PREAMBLE:
+            break
+    if not first:
+        if text.lstrip().startswith("["):
+            raise ValueError("its JSON is not valid as a trace, which is made of objects")
+        raise ValueError(
+            "it is not an .npz, .npy, MCT1 or JSON trace, nor CSV with a header that names "
+            "the columns layer and expert"
+        )
+    if names := _columns(tuple(first[-1])):
+        recording = _read_rows(names, first[:-1], chain(first[-1:], rest), shape)
+    else:
+        recording = responses.read(chain(first, rest), shape)
+    recording.notices[:0] = notices
+    return recording
+
+
+@lru_cache(maxsize=64)
+def _columns(keys: tuple[str, ...]) -> list[str]:
+    """The keys that a table knows, if they are enough for a row."""
+    names = [key.encode(errors="replace").decode() for key in keys]
+    return sorted(keys[at] for at in _native.known_columns(names) or ())
+
+
+def _read_rows(
+    names: list[str],
+    preamble: list[dict[str, Any]],
+    records: Iterator[dict[str, Any]],
+    shape: Shape,
+) -> Recording:
+    """They are written as CSV, so that one reader makes and checks the tokens of both."""
+    table = io.TextIOWrapper(data := io.BytesIO(), "utf-8", "replace", newline="")
+    writer, skipped, rows = csv.writer(table), 0, 0
+    writer.writerow(names)
+    for record in records:
+        if not (own := _columns(tuple(record))):
+            skipped += 1
+        elif own != names:
+            raise ValueError(f"row {rows + 1} has the fields {own}, but the first has {names}")
+        else:
+            batch = _rows([record[name] for name in names])
+            writer.writerows(batch)
+            rows += len(batch)
+    table.flush()
+    if (recording := tables.read(data.getvalue(), shape, is_from_json=True)) is None:
+        raise ValueError(f"its fields {names} do not hold numbers")
+    if skipped:
+        recording.notices.append(f"skipped {counted(skipped, 'record')} with no layer and experts")
+    for record in preamble:
+        if isinstance(count := record.get("num_experts", record.get("n_expert")), int):
+            recording.num_experts = count
+    return recording
+
+
+def _rows(values: list[Any]) -> list[list[Any]]:
+    """A record with a list of top-k lists is a batch. Its other lists have an item for each."""
+    nested = (value for value in values if type(value) is list and value and type(value[0]) is list)
+    if (batch := next(nested, None)) is None:
+        return [values]
+    each = [v if type(v) is list and len(v) == len(batch) else [v] * len(batch) for v in values]
+    return list(map(list, zip(*each, strict=True)))

@@ -1,0 +1,50 @@
+//! Traces that come as tables of text.
+
+use moeplace_core::replay::{self, Table, TableError, TableOptions};
+use numpy::IntoPyArray;
+use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(known_columns, module)?)?;
+    module.add_function(wrap_pyfunction!(read_table, module)?)
+}
+
+/// The positions of the `names` that `read_table` knows, or None unless they have a layer and experts.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
+fn known_columns(names: Vec<String>) -> Option<Vec<usize>> {
+    replay::known_columns(&names.iter().map(String::as_str).collect::<Vec<_>>())
+}
+
+/// The routing in a CSV file's bytes, or None if it has no header. A file that can be read only
+/// with its top-k raises `needs_top_k(cause, "top_k")`.
+#[pyfunction]
+fn read_table<'py>(
+    data: &[u8],
+    top_k: Option<usize>,
+    is_from_json: bool,
+    needs_top_k: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyDict>>> {
+    let py = needs_top_k.py();
+    let table = py.detach(|| Table::read(data, TableOptions { top_k, is_from_json }));
+    let table = table.map_err(|error| match error {
+        TableError::Invalid(cause) => PyValueError::new_err(cause),
+        TableError::OutOfMemory => PyMemoryError::new_err(error.to_string()),
+        TableError::NeedsTopK { .. } => needs_top_k
+            .call1((error.to_string(), "top_k"))
+            .map_or_else(|error| error, PyErr::from_value),
+    })?;
+    let Some(table) = table else { return Ok(None) };
+    let labels = [("step", table.step), ("request", table.request)];
+    let fields = labels.map(|(name, values)| (name, values.map(|values| values.into_pyarray(py))));
+    let fields = fields.into_py_dict(py)?;
+    let shape = (table.prefill.len(), table.layers.len(), table.top_k);
+    fields.set_item("experts", table.experts.into_pyarray(py).call_method1("reshape", shape)?)?;
+    fields.set_item("prefill", table.prefill.into_pyarray(py))?;
+    fields.set_item("layer_numbers", table.layers)?;
+    fields.set_item("num_experts", table.num_experts)?;
+    fields.set_item("notices", table.notices)?;
+    Ok(Some(fields))
+}

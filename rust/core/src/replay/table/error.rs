@@ -1,0 +1,46 @@
+//! Why a table is not a trace.
+
+use std::collections::TryReserveError;
+
+/// A table that cannot be read as routing.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TableError {
+    /// The file is at fault.
+    #[error("{0}")]
+    Invalid(String),
+    /// The file may be sound, but can be read only with its top-k.
+    #[error("{fact}. If {condition}")]
+    NeedsTopK {
+        /// What was found.
+        fact: String,
+        /// When the top-k would help.
+        condition: &'static str,
+    },
+    /// The file is too large for the memory that is left.
+    #[error("there is not enough memory for its rows")]
+    OutOfMemory,
+}
+
+impl From<TryReserveError> for TableError {
+    fn from(_: TryReserveError) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+/// For rows that do not fit the top-k that most of them suggest.
+pub(super) fn unfit(fact: String) -> TableError {
+    TableError::NeedsTopK { fact, condition: "no row is missing, doubled or moved" }
+}
+
+/// `items.push(item)`, which fails where that would abort the process.
+#[inline]
+pub(super) fn push<T>(items: &mut Vec<T>, item: T) -> Result<(), TableError> {
+    items.try_reserve(1)?;
+    items.push(item);
+    Ok(())
+}
+
+/// `vec![value; len]`, which fails where that would abort the process.
+pub(super) fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>, TableError> {
+    crate::placement::filled(value, len).map_err(|_| TableError::OutOfMemory)
+}

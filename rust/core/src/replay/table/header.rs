@@ -1,0 +1,228 @@
+//! Finding a table's header, and what the names in it suggest.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+
+use super::cells::whole;
+use super::error::TableError;
+
+const DELIMITERS: [char; 5] = [',', ';', '\t', '|', ' '];
+/// How far into a file the header is looked for, and how long it may be.
+const MAX_LINES_ABOVE: usize = 10_000;
+const MAX_HEADER_BYTES: usize = 100_000;
+
+/// What a column says of its row, going by its name. The values may still show otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Request,
+    Step,
+    Token,
+    /// "prefill" or "decode".
+    Phase,
+    /// True or false.
+    Prefill,
+    /// Which of a token's top-k experts the row names.
+    Choice,
+    /// Which GPU wrote the row.
+    Gpu,
+}
+
+/// Names are in lower case, without punctuation, and the likeliest for a role is first.
+const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
+const LABEL_NAMES: [(Role, &str); 7] = [
+    (Role::Request, "requestid request reqid req rid promptid seqid sequenceid turn sequence seq"),
+    (Role::Step, "iteration forwardpassid forwardpass stepid stepidx step"),
+    (Role::Token, "pos position tokenpos tokenposition tokenindex tokenidx tok token tokenid"),
+    (Role::Phase, "phase"),
+    (Role::Prefill, "isprefill prefill"),
+    (Role::Choice, "k kidx topkidx topkindex topkrank expertrank choice variable slot rank"),
+    (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank device"),
+];
+const ONE_EXPERT_NAMES: &str = "expert expertid expertidx expertindex selectedexpert routedexpert";
+/// Beside ids, a column called `top_k` is a count, so it is last.
+const LIST_NAMES: &str = "topkids expertids topkindices expertindices topkexperts selectedexperts \
+                          routedexperts experts topk";
+/// Names of a column for each of the top-k, with the number taken out.
+const NUMBERED_NAMES: &str = "expert expertid expertidx topexpert topkid topkids experts e top";
+
+static NUM_EXPERTS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?i)\b(?:n_experts?|num_experts)"?\s*[=:]\s*(\d+)"#).expect("it is valid")
+});
+
+/// Where a row has its expert ids.
+#[derive(Clone, Debug)]
+pub(super) enum Experts {
+    /// Its name suggests one id.
+    One(usize),
+    /// Its name suggests a list.
+    List(usize),
+    /// A column for each of the top-k.
+    Several(Vec<usize>),
+}
+
+/// The positions of a table's columns.
+#[derive(Clone, Debug)]
+pub(super) struct Header {
+    pub delimiter: char,
+    /// Up to the last column that has a name.
+    pub names: Vec<String>,
+    /// Unnamed columns at the end included.
+    pub full_width: usize,
+    pub layer: usize,
+    pub experts: Experts,
+    /// Those of one role are in order of likelihood.
+    pub labels: Vec<(Role, usize)>,
+}
+
+/// A header, and what stands around it.
+pub(super) struct Found {
+    pub header: Header,
+    /// The byte at which the rows start.
+    pub rows_start: usize,
+    /// From a line above, such as `n_expert=128`.
+    pub num_experts: Option<u64>,
+}
+
+/// Titles and log lines may name layers and experts too. The header is the last such line before
+/// a row that fits it. `None` if there is none, or if the text is JSON.
+pub(super) fn find(text: &str) -> Result<Option<Found>, TableError> {
+    let (mut candidates, mut num_experts, mut end) = (Vec::<Found>::new(), None, 0);
+    let mut has_json = false;
+    for line in text.split_inclusive(['\n', '\r']).take(2 * MAX_LINES_ABOVE) {
+        end += line.len();
+        if line.len() > MAX_HEADER_BYTES {
+            has_json = true;
+            continue;
+        }
+        let is_json = line.trim_start().starts_with('{') || line.starts_with("data: {");
+        has_json |= is_json;
+        let fitting = candidates.iter().enumerate().rev().take(4).find_map(|(at, found)| {
+            found.header.delimiter_of(line).filter(|_| !is_json).map(|delimiter| (at, delimiter))
+        });
+        if let Some((at, delimiter)) = fitting {
+            let mut found = candidates.swap_remove(at);
+            found.header.delimiter = delimiter;
+            return found.header.check().map(|()| Some(found));
+        }
+        if let Some(header) = Header::from_line(line).filter(|_| !is_json) {
+            candidates.push(Found { header, rows_start: end, num_experts });
+        } else if let Some(stated) = NUM_EXPERTS.captures(line) {
+            num_experts = stated[1].parse().ok();
+        }
+    }
+    Ok(candidates.pop().filter(|_| !has_json))
+}
+
+impl Header {
+    /// Letter case, spaces and punctuation in the names do not matter.
+    pub fn from_line(line: &str) -> Option<Self> {
+        if line.contains("\":") || !line.to_ascii_lowercase().contains("layer") {
+            return None;
+        }
+        // numpy writes a header as a comment.
+        let line = line.trim_start_matches('#');
+        DELIMITERS.into_iter().find_map(|delimiter| {
+            let mut reader = csv::ReaderBuilder::new()
+                .delimiter(delimiter as u8)
+                .has_headers(false)
+                .from_reader(line.as_bytes());
+            let cells = reader.records().next()?.ok()?;
+            let cells = cells.iter().filter(|cell| delimiter != ' ' || !cell.is_empty());
+            Self::from_names(cells, delimiter)
+        })
+    }
+
+    pub fn from_names<'a>(cells: impl Iterator<Item = &'a str>, delimiter: char) -> Option<Self> {
+        let plain = |cell: &str| cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+        let mut names: Vec<_> = cells.map(plain).collect();
+        let full_width = names.len();
+        while names.pop_if(|name| name.is_empty()).is_some() {}
+        let layer = *positions(&names, LAYER_NAMES).first()?;
+        let experts = find_experts(&names)?;
+        let labels = LABEL_NAMES.iter().flat_map(|&(role, known)| {
+            let is_settled_by_name = !matches!(role, Role::Token | Role::Choice);
+            let count = if is_settled_by_name { 1 } else { 3 };
+            positions(&names, known).into_iter().take(count).map(move |at| (role, at))
+        });
+        let labels = labels.collect();
+        Some(Self { delimiter, names, full_width, layer, experts, labels })
+    }
+
+    pub fn expert_columns(&self) -> &[usize] {
+        match &self.experts {
+            Experts::One(at) | Experts::List(at) => std::slice::from_ref(at),
+            Experts::Several(columns) => columns,
+        }
+    }
+
+    /// Whether some column is none of the layer, the experts and the labels.
+    pub fn has_other_columns(&self) -> bool {
+        self.names.len() > 1 + self.expert_columns().len() + self.labels.len()
+    }
+
+    /// Whether `line`, with its quotes taken as text, has the cells of a row and a layer's number.
+    pub fn fits(&self, line: &str) -> bool {
+        let cells = split(line, self.delimiter);
+        cells.len() >= self.names.len() && whole(cells[self.layer]).is_some()
+    }
+
+    /// What separates the cells of `line`, if it is a row. numpy's header is whatever text it was
+    /// given, so the rows may have another delimiter.
+    fn delimiter_of(&self, line: &str) -> Option<char> {
+        let (cells, width) = (split(line, self.delimiter), self.names.len());
+        let is_shifted =
+            cells.len() > width && line.contains(['"', '[', '(']) && self.delimiter != ' ';
+        if self.fits(line) || (is_shifted && cells.iter().any(|cell| whole(cell).is_some())) {
+            return Some(self.delimiter);
+        }
+        DELIMITERS.into_iter().find(|&delimiter| {
+            let cells = split(line, delimiter);
+            cells.len() == width && cells.iter().all(|cell| whole(cell).is_some())
+        })
+    }
+
+    fn check(&self) -> Result<(), TableError> {
+        let (Experts::One(chosen), all) = (&self.experts, positions(&self.names, ONE_EXPERT_NAMES))
+        else {
+            return Ok(());
+        };
+        all.iter().find(|&at| at != chosen).map_or(Ok(()), |&other| {
+            let (chosen, other) = (&self.names[*chosen], &self.names[other]);
+            Err(TableError::Invalid(format!(
+                "both its columns '{chosen}' and '{other}' may hold the expert: rename one"
+            )))
+        })
+    }
+}
+
+fn split(line: &str, delimiter: char) -> Vec<&str> {
+    line.split(delimiter).filter(|cell| delimiter != ' ' || !cell.trim().is_empty()).collect()
+}
+
+/// Of the columns with one of the `known` names, in the order of those.
+fn positions(names: &[String], known: &str) -> Vec<usize> {
+    let columns_of = |wanted| (0..names.len()).filter(move |&at| names[at] == wanted);
+    known.split_whitespace().flat_map(columns_of).collect()
+}
+
+fn find_experts(names: &[String]) -> Option<Experts> {
+    let stems: Vec<_> = names.iter().map(|name| name.replace(char::is_numeric, "")).collect();
+    let numbered = |stem: &str| {
+        let columns = positions(&stems, stem);
+        // pandas renames a second `expert` to `expert.1`, so one of them may have no number.
+        (columns.len() > 1 || columns.iter().any(|&at| names[at] != stem)).then_some(columns)
+    };
+    let numbered = NUMBERED_NAMES.split(' ').filter_map(numbered).rev().max_by_key(Vec::len);
+    let one = positions(names, ONE_EXPERT_NAMES).first().copied();
+    let list = positions(names, LIST_NAMES).first().copied();
+    let is_count = |at: usize| matches!(&*names[at], "topk" | "experts");
+    match (one, numbered, list) {
+        (Some(at), Some(columns), _) if columns.contains(&at) => Some(Experts::Several(columns)),
+        (Some(at), ..) => Some(Experts::One(at)),
+        (_, Some(columns), list) if columns.len() > 1 || list.is_none_or(is_count) => {
+            Some(Experts::Several(columns))
+        }
+        (.., list) => list.map(Experts::List),
+    }
+}

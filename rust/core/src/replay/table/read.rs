@@ -1,0 +1,179 @@
+//! From a file's bytes to its routing.
+
+use std::collections::HashSet;
+
+use super::error::{TableError, filled};
+use super::grouping::Keyed;
+use super::header::{self, Header, Role};
+use super::inference::{self, Reading};
+use super::rows::Rows;
+use super::{labels, order, parse};
+
+/// What the caller knows of a table.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TableOptions {
+    /// It settles how rows make tokens, where the file leaves that open.
+    pub top_k: Option<usize>,
+    /// The rows were made from JSON records, so messages count rows rather than lines.
+    pub is_from_json: bool,
+}
+
+/// The routing in a table, in token order.
+#[derive(Debug, Default)]
+pub struct Table {
+    /// The numbers of the layers that have rows.
+    pub layers: Vec<u16>,
+    /// Ids for each token and layer.
+    pub top_k: usize,
+    /// `[tokens, layers, top_k]`, with -1 where nothing was recorded.
+    pub experts: Vec<i32>,
+    /// If a line above the header says it.
+    pub num_experts: Option<u64>,
+    /// By token, if the table says.
+    pub step: Option<Vec<i64>>,
+    /// By token, if the table says.
+    pub request: Option<Vec<i64>>,
+    /// By token.
+    pub prefill: Vec<bool>,
+    /// What was left out or is doubtful.
+    pub notices: Vec<String>,
+}
+
+/// The positions of the `names` that a table's reader knows. `None` unless they have the layer and
+/// the experts.
+pub fn known_columns(names: &[&str]) -> Option<Vec<usize>> {
+    let header = Header::from_names(names.iter().copied(), ',')?;
+    let labels = header.labels.iter().map(|(_, at)| at);
+    Some(labels.chain(header.expert_columns()).chain([&header.layer]).copied().collect())
+}
+
+impl Table {
+    /// `None` if the file has no header that names a layer and an expert.
+    pub fn read(bytes: &[u8], options: TableOptions) -> Result<Option<Self>, TableError> {
+        // The libraries abort when they cannot allocate, and may need this much.
+        std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(bytes.len().saturating_mul(3))?;
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        let Some(found) = header::find(&text)? else { return Ok(None) };
+        let place = |at: usize| match lines_above(text.as_bytes(), found.rows_start + at) {
+            above if options.is_from_json => format!("row {above}"),
+            above => format!("line {}", above + 1),
+        };
+        let parsed =
+            parse::parse(&text[found.rows_start..], &found.header).map_err(|(error, at)| {
+                match error {
+                    TableError::Invalid(cause) => {
+                        TableError::Invalid(format!("{}: {cause}", place(at)))
+                    }
+                    other => other,
+                }
+            })?;
+        let (mut rows, mut notices) = (parsed.rows, Vec::new());
+        if rows.len() == 0 {
+            return Err(TableError::Invalid("it has a header but no rows of numbers".into()));
+        }
+        if let count @ 1.. = parsed.skipped {
+            let lines = if count == 1 {
+                "line that is no row,"
+            } else {
+                "lines that are no rows, the first"
+            };
+            notices.push(format!("skipped {count} {lines} at {}", place(parsed.first_skipped)));
+        }
+        drop(text);
+
+        let layers = rows.number_layers();
+        labels::settle(&mut rows, layers.len(), &mut notices)?;
+        check_is_no_count_table(&rows, &found.header, layers.len())?;
+        let read_with = |gpu| {
+            let keyed = Keyed::new(&rows, &layers, gpu)?;
+            inference::read(&keyed, options.top_k.filter(|&k| k > 0 && gpu.is_none()))
+                .map(|reading| (keyed, reading))
+        };
+        // GPUs have tokens of their own under data parallelism. Otherwise they share each token's rows.
+        let by_gpu = rows.label(Role::Gpu).and_then(|gpu| read_with(Some(gpu)).ok());
+        let (keyed, mut reading) = by_gpu.map_or_else(|| read_with(None), Ok)?;
+        check_is_a_choice(&reading, &found.header)?;
+
+        notices.append(&mut reading.notices);
+        match (reading.cut_tokens, parsed.is_cut) {
+            (0, false) => {}
+            (0, true) => notices.push("it is cut short: dropped its last row".into()),
+            (1, _) => notices.push("it is cut short: dropped its last token".into()),
+            (count, _) => notices.push(format!("it is cut short: dropped its last {count} tokens")),
+        }
+        Ok(Some(Self {
+            num_experts: found.num_experts,
+            notices,
+            ..Self::in_order(&keyed, reading)?
+        }))
+    }
+
+    fn in_order(
+        keyed: &Keyed<'_>,
+        Reading { mut grouping, .. }: Reading,
+    ) -> Result<Self, TableError> {
+        if let Some(order) = order::by_labels(keyed, &grouping) {
+            let width = keyed.layers.len() * grouping.top_k;
+            let mut sorted = filled(0, grouping.experts.len())?;
+            for (ids, token) in sorted.chunks_mut(width).zip(&order) {
+                ids.copy_from_slice(&grouping.experts[token * width..][..width]);
+            }
+            grouping.experts = sorted;
+            grouping.first_rows = order.iter().map(|&token| grouping.first_rows[token]).collect();
+        }
+        let rows = &grouping.first_rows;
+        Ok(Self {
+            layers: keyed.layers.to_vec(),
+            top_k: grouping.top_k,
+            step: order::numbers(keyed, rows, Role::Step),
+            request: order::requests(keyed, rows),
+            prefill: rows.iter().map(|&row| keyed.is_prefill(row as usize)).collect(),
+            experts: grouping.experts,
+            ..Self::default()
+        })
+    }
+}
+
+/// Above the first line that is not empty, from byte `start` on.
+fn lines_above(text: &[u8], start: usize) -> usize {
+    let start = start + text[start..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
+    let ends_line =
+        |&at: &usize| text[at] == b'\n' || (text[at] == b'\r' && text.get(at + 1) != Some(&b'\n'));
+    (0..start).filter(ends_line).count()
+}
+
+/// A table of counts has no tokens, and names each expert of a layer once, or each layer once.
+fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Result<(), TableError> {
+    let has_tokens = rows.has_token_labels() || rows.label(Role::Choice).is_some();
+    let is_counts = if rows.is_per_expert() {
+        let mut seen = HashSet::new();
+        header.has_other_columns()
+            && (0..rows.len())
+                .take(1 << 20)
+                .all(|row| seen.insert((rows.layers[row], rows.ids(row)[0])))
+    } else {
+        rows.len() == layers
+    };
+    if is_counts && !has_tokens && rows.id_count() >= 4 * layers {
+        return Err(TableError::Invalid(
+            "it is a table of counts for each expert, with no order of tokens, so it is no trace; `moeplace balance` takes such counts".into(),
+        ));
+    }
+    Ok(())
+}
+
+/// Counts for each step, and a router's scores, have a row for every expert.
+fn check_is_a_choice(reading: &Reading, header: &Header) -> Result<(), TableError> {
+    let (grouping, mut seen) = (&reading.grouping, HashSet::new());
+    let has_few = grouping.experts.iter().all(|&id| {
+        seen.insert(id);
+        seen.len() <= grouping.top_k
+    });
+    if has_few && grouping.top_k >= 4 && grouping.tokens() > 1 && header.has_other_columns() {
+        return Err(TableError::Invalid(format!(
+            "every token has all of the same {} experts, so it holds counts or scores, not the experts that were chosen",
+            grouping.top_k
+        )));
+    }
+    Ok(())
+}
