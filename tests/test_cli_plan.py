@@ -33,6 +33,41 @@ def test_the_report_and_the_json_agree(run):
     assert report.index("tokens a second") < report.index(fields["command"]) < report.index("[WWW")
 
 
+def test_a_plan_counts_as_simulate_does(run, command):
+    for name, ids in zip("ab", np.split(TRACE.experts, 2), strict=True):
+        Trace(ids, 64, request=np.arange(50) // 10, prefill=np.arange(50) % 10 < 2).save(name)
+    flags = "--concurrency 1 4 --warmup 25%"
+    fields = json.loads(run(f". {BOX} --trace a b {flags} --json")[1])
+    slots = fields["expert_cache"]["device_slots"]
+    output = command(f"simulate a b --slots {slots} --policy predictive {flags} --json")[1]
+    rows = json.loads(output)["results"]
+    assert (fields["trace"]["requests"], fields["trace"]["warmup"]) == (10, 20)
+    assert fields["expected"] == fields["forecasts"][0]
+    assert fields["speed"]["misses_per_token"] == pytest.approx(rows[0]["misses_per_token"])
+    report = " ".join(run(f". {BOX} --trace a b {flags}")[1].split())
+    for expected, row in zip(fields["forecasts"], rows, strict=True):
+        assert expected.pop("disk_reads_per_token") == 0
+        assert expected == pytest.approx({name: row[name] for name in expected})
+        assert f"at a time: {row['hit_rate']:.1%} hits and {row['misses_per_token']:.1f}" in report
+
+
+def test_a_model_that_fits_has_no_misses(run):
+    output = run(". --device-memory 80G --host-memory 80G --trace trace.npz --json")[1]
+    expected = json.loads(output)["expected"]
+    assert (expected["hit_rate"], expected["misses_per_token"]) == (1, 0)
+
+
+@pytest.mark.parametrize("flags", ["--trace trace.npz", "--trace trace.npz --concurrency 1"])
+def test_the_model_may_follow_the_trace(run, flags):
+    assert run(f"{BOX} {flags} config.json") == run(f"config.json {BOX} {flags}")
+    assert "give MODEL" in run(f"{BOX} {flags}")[2]
+
+
+@pytest.mark.parametrize("flag", ["--concurrency", "--warmup"])
+def test_flags_about_a_trace_need_one(run, flag):
+    assert f"{flag} needs --trace" in run(f". {BOX} {flag} 8")[2]
+
+
 @pytest.mark.parametrize("runtime", ["transformers", "sglang"])
 def test_the_report_is_in_plain_words(run, runtime):
     report = run(f". --device-memory 8G --host-memory 9G --runtime {runtime} --disk-rate 2GB")[1]

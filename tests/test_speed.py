@@ -38,12 +38,12 @@ def test_a_rate_that_is_assumed_is_named_and_widens_the_range():
     assert assumed.slowest < given.slowest < given.fastest < assumed.fastest
 
 
-def test_a_trace_gives_the_loads_and_the_disks_reads():
+def test_a_trace_gives_the_misses_and_the_disks_reads():
     made = planned(MODEL, 3 * GIB, 8 * GIB)
     speed = estimate_speed(made, MODEL, trace=TRACE)
     replayed = simulate(TRACE, slots=made.expert_cache.device_slots)
-    assert speed.loads_per_token == pytest.approx(replayed.misses_per_token)
-    assert 0.2 < speed.disk_reads_per_token / speed.loads_per_token < 0.6
+    assert speed.misses_per_token == pytest.approx(replayed.misses_per_token)
+    assert 0.2 < speed.disk_reads_per_token / speed.misses_per_token < 0.6
     assert speed.bytes_per_token["disk"] == pytest.approx(speed.disk_reads_per_token * SLOT)
 
 

@@ -19,11 +19,14 @@ from moeplace import (
     estimate_speed,
     plan,
 )
-from moeplace.cli.inputs import load_trace, naming
-from moeplace.cli.plan_report import print_plan
+from moeplace.cli import traffic
+from moeplace.cli.inputs import naming, read_text
+from moeplace.cli.plan_report import describe_forecast, print_plan
 from moeplace.cli.run_records import read_run_records
+from moeplace.planning.forecast import forecast
 from moeplace.planning.planner import as_headroom
 from moeplace.sizes import as_bytes, as_count
+from moeplace.traces.replay import Row
 
 _ENGINES = "llama.cpp, mlx, transformers, sglang, vllm or trtllm"
 _RATES = {
@@ -32,18 +35,21 @@ _RATES = {
     "device": "of the GPU's memory",
     "link": "from the host to the GPU",
 }
+_EXPECTED = ["concurrency", "hit_rate", "misses_per_token", "disk_reads_per_token"]
+_EXPECTED += ["median_step_misses", "p99_step_misses", "prompts", "prompt_misses"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a model on the Hub, a local checkpoint, or a config.json")
+    add("model", nargs="?", metavar="MODEL", help="on the Hub, a checkpoint, or a config.json")
     add("--runtime", metavar="NAME", help=f"{_ENGINES}; by default the model's files choose")
     add("--worker", metavar="ROLE", default="regular", help="regular, prefill or decode")
     add("--context", type=int, metavar="TOKENS", help="over all requests; by default 4096")
     add("--headroom", metavar="SIZE", help="to leave free, such as 2G or 10%%")
     add("--planner-policy", metavar="FILE", help="JSON of an AutomaticPlannerPolicy")
     add("--no-fill-spare", action="store_true", help="give experts only the policy's share")
-    add("--trace", metavar="FILE", help="recorded routing, for the expected hit rate")
+    add("--trace", nargs="+", action="extend", metavar="FILE", help="routing, for the hit rate")
+    traffic.add_flags(parser)
     add("--run-records", metavar="FILE", help="earlier runs, from `generate --run-records`")
     add = parser.add_argument_group("another machine; what is not given is detected").add_argument
     add("--device-memory", metavar="SIZE", help="free on the GPU, such as 24G; 0 for no GPU")
@@ -59,29 +65,60 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Mistakes in these show before the Hub is asked.
     settings, rates = _settings(arguments), _given_rates(arguments)
-    profile = ModelProfile.load(arguments.model)
+    model, paths = _model(arguments), arguments.trace or []
+    concurrency = traffic.counts("--concurrency", arguments.concurrency or [])
+    if (concurrency or arguments.warmup) and not paths:
+        raise ValueError(f"{'--concurrency' if concurrency else '--warmup'} needs --trace")
+    profile = ModelProfile.load(model)
     chosen = plan(profile, **settings)
     if arguments.measure:
         is_here = profile.name and Path(profile.name).exists()
         rates = asdict(Rates.measure(profile.name if profile.name and is_here else ".")) | rates
 
-    trace = load_trace(arguments.trace, model=profile) if arguments.trace else None
-    with naming(arguments.trace or arguments.model):
-        speed = estimate_speed(chosen, profile, rates=Rates(**rates), trace=trace)
+    trace = traffic.load_traces(paths, model=profile) if paths else None
+    warmup = traffic.warmup_tokens(arguments.warmup, trace) if trace else 0
+    traces = traffic.batched(trace, concurrency) if trace else {}
+    with naming(paths[0] if paths else model):
+        speed = estimate_speed(chosen, profile, rates=Rates(**rates), trace=trace, warmup=warmup)
+        rows = [
+            {"concurrency": n} | forecast(chosen, profile, batched, warmup)
+            for n, batched in traces.items()
+        ]
+    warnings = traffic.warnings_about(traces, rows)
     command = None
     with suppress(PlanError):
         command = shlex.join(chosen.launch_command())
     if arguments.json:
-        counts = ("hit_rate", "loads_per_token", "disk_reads_per_token")
-        expected = None if trace is None else {name: getattr(speed, name) for name in counts}
-        more = {"estimated": profile.estimated, "command": command, "expected": expected}
+        more = {"estimated": profile.estimated, "command": command, "expected": None}
+        if trace:
+            forecasts = list(map(_expected, rows))
+            read = traffic.shape(trace) | {"warmup": warmup, "warnings": warnings}
+            more |= {"expected": forecasts[0], "forecasts": forecasts, "trace": read}
         print(json.dumps(json.loads(chosen.to_json()) | more | {"speed": asdict(speed)}))
         return
     headroom = f"this is what {chosen.engine} needs, and --headroom changes it"
     if arguments.headroom or arguments.planner_policy:
         headroom = f"{'--headroom' if arguments.headroom else 'the planner policy'} sets it"
-    traffic = "typical traffic" if trace is None else "this trace"
-    print_plan(chosen, profile, {traffic: speed}, command, headroom)
+    replayed = describe_forecast(trace, traces, rows, warmup) + warnings if trace else []
+    print_plan(chosen, profile, speed, replayed, command, headroom)
+
+
+def _model(arguments: argparse.Namespace) -> str:
+    """In `--trace FILE MODEL`, argparse gives the model to the flag."""
+    model: str | None = arguments.model
+    numbers, paths = arguments.concurrency or [], arguments.trace or []
+    if model is None and numbers[1:] and not numbers[-1].replace(",", "").isdecimal():
+        model = numbers.pop()
+    if model is None and paths[1:]:
+        model = paths.pop()
+    if model is None:
+        raise ValueError("give MODEL: a model on the Hub, a checkpoint, or a config.json")
+    return model
+
+
+def _expected(row: Row) -> Row:
+    """An engine fetches every expert that it misses, so in a plan each miss is a load."""
+    return {name: row[name] for name in _EXPECTED} | {"loads_per_token": row["misses_per_token"]}
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -107,7 +144,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
         settings["context_tokens"] = as_count("--context", arguments.context, least=1)
     if path := arguments.planner_policy:
         with naming(path):
-            settings["policy"] = AutomaticPlannerPolicy.from_json(Path(path).read_bytes())
+            settings["policy"] = AutomaticPlannerPolicy.from_json(read_text(path))
     if arguments.run_records:
         settings["prior_runs"] = read_run_records(arguments.run_records)
     return settings

@@ -6,9 +6,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from moeplace import ModelProfile, Plan, Speed, WorkerType
+from moeplace import ModelProfile, Plan, Speed, Trace, WorkerType
+from moeplace.cli import traffic
 from moeplace.planning.fields import Allocation
 from moeplace.sizes import format_size
+from moeplace.traces.replay import Row
 
 _BAR_WIDTH = 60
 # Letters keep the bar readable without colour, and in any encoding.
@@ -34,9 +36,9 @@ _SAID |= {"resident_layers_selected", "model_not_runnable"}
 
 
 def print_plan(
-    plan: Plan, profile: ModelProfile, speeds: dict[str, Speed], command: str | None, headroom: str
+    plan: Plan, profile: ModelProfile, speed: Speed, replayed: list[str], command: str | None, headroom: str
 ) -> None:
-    """`speeds` are by the traffic that they assume, and `headroom` says where that came from."""
+    """`replayed` has the lines about a trace, and `headroom` says where the headroom came from."""
     console = Console(highlight=False, markup=False, emoji=False)
     for reason in plan.explanation:
         if reason.code == "model_not_runnable":
@@ -44,13 +46,14 @@ def print_plan(
             console.print("A serving loop of your own could hold it like this.")
     console.print(_placement(plan, profile), style="bold")
     if command and plan.worker != WorkerType.Prefill:
-        for traffic, speed in speeds.items():
-            console.print(_speed(speed, traffic))
-        if assumed := next(iter(speeds.values())).assumed_rates:
+        console.print(_speed(speed) + ("" if replayed else _typical_misses(speed)))
+        if assumed := speed.assumed_rates:
             rates = " and ".join(f"{r / 1e9:g} GB/s for {_CHANNELS[c]}" for c, r in assumed.items())
             flags = [f"--{channel}-rate" for channel in assumed]
             flags += ["--measure"] if assumed.keys() & {"host", "disk"} else []
             console.print(f"That assumes {rates}. For a closer figure: {', '.join(flags)}.")
+    if replayed:
+        console.print("", *replayed, sep="\n")
     if command:
         # Not through the console: a wrapped line cannot be pasted.
         print(f"\n{command}", flush=True)
@@ -70,6 +73,29 @@ def print_plan(
             notes.add_row(label, _sentence(reason.detail))
     if notes.rows:
         console.print("", notes, sep="\n")
+
+
+def describe_forecast(
+    trace: Trace, traces: dict[int | None, Trace], rows: list[Row], warmup: int
+) -> list[str]:
+    """What was read, and a line for each of the `traces` that were made of it."""
+    lines = [f"The trace has {traffic.describe_shape(trace)}."]
+    if warmup:
+        lines.append(traffic.describe_warmup(warmup))
+    for (concurrency, batched), row in zip(traces.items(), rows, strict=True):
+        line = f"{traffic.describe_batching(concurrency, batched)}: {row['hit_rate']:.1%} hits"
+        if row["misses_per_token"]:
+            line += f" and {row['misses_per_token']:.1f} misses a token"
+            if row["disk_reads_per_token"]:
+                line += f", {row['disk_reads_per_token']:.1f} of them read from disk"
+            line += (
+                f". A step has {row['median_step_misses']:,} misses at the median and "
+                f"{row['p99_step_misses']:,} at the 99th percentile"
+            )
+        if row["prompts"] and row["prompt_misses"]:
+            line += f". A prompt has {row['prompt_misses'] / row['prompts']:,.0f} misses on average"
+        lines.append(f"{line}.")
+    return lines
 
 
 def _sentence(text: str) -> str:
@@ -105,22 +131,25 @@ def _placement(plan: Plan, profile: ModelProfile) -> str:
     return f"{start}, the experts are {', '.join(shares)}. {others}."
 
 
-def _speed(speed: Speed, traffic: str) -> str:
+def _speed(speed: Speed) -> str:
     def rounded(rate: float) -> str:
         return f"{float(f'{rate:.2g}'):g}"
 
-    text = (
+    return (
         f"Expect {rounded(speed.slowest)} to {rounded(speed.fastest)} tokens a second for one "
         f"request, limited by {_CHANNELS[speed.bottleneck]}."
     )
-    if speed.loads_per_token:
-        text += (
-            f" With {traffic} the hit rate is {speed.hit_rate:.1%}, and a token loads "
-            f"{speed.loads_per_token:.1f} experts"
-        )
-        disk = speed.bytes_per_token["disk"]
-        text += f" and reads {format_size(round(disk))} from disk." if disk else "."
-    return text
+
+
+def _typical_misses(speed: Speed) -> str:
+    if not speed.misses_per_token:
+        return ""
+    disk = speed.bytes_per_token["disk"]
+    return (
+        f" With typical traffic the hit rate is {speed.hit_rate:.1%}, and a token misses "
+        f"{speed.misses_per_token:.1f} experts"
+        + (f" and reads {format_size(round(disk))} from disk." if disk else ".")
+    )
 
 
 def _print_memory(console: Console, plan: Plan) -> None:

@@ -24,7 +24,7 @@ def print_sweep(
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(traffic.describe_shape(trace), soft_wrap=True)
     if sweep.warmup:
-        console.print(f"The first {sweep.warmup:,} decode tokens are warm-up, and not counted.")
+        console.print(traffic.describe_warmup(sweep.warmup))
     columns = _columns(results + least)
     for concurrency, batched in sweep.traces.items():
         console.print(f"\n{traffic.describe_batching(concurrency, batched)}", style="bold")

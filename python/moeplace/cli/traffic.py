@@ -103,6 +103,10 @@ def describe_shape(trace: Trace) -> str:
     )
 
 
+def describe_warmup(tokens: int) -> str:
+    return f"The first {tokens:,} decode tokens are warm-up, and not counted."
+
+
 def describe_batching(concurrency: int | None, trace: Trace) -> str:
     """How the steps of a `trace` from `batched` came about."""
     if concurrency is not None:

@@ -51,7 +51,7 @@ pub struct Speed {
     /// The share of the routed experts that are where they are computed.
     pub hit_rate: f64,
     /// The others.
-    pub loads_per_token: f64,
+    pub misses_per_token: f64,
     /// Experts that are read from disk.
     pub disk_reads_per_token: f64,
     /// What a token reads.
@@ -124,7 +124,7 @@ impl Plan {
                 .filter(|&(_, seconds)| seconds > fixed)
                 .map(|(&channel, _)| channel),
             hit_rate: 1.0 - misses.first * layers / profile.moe_layers.len() as f64,
-            loads_per_token: misses.first * layers * top_k,
+            misses_per_token: misses.first * layers * top_k,
             disk_reads_per_token: misses.disk * layers * top_k,
             bytes_per_token,
             is_typical: replayed.is_none() && self.layout.expert_cache.is_some(),
