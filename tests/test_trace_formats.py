@@ -239,6 +239,14 @@ JSON_ROWS = {
         for r in RECORDS
         for id in r["topk_ids"]
     ),
+    "wrapped": json.dumps({"model": "m", "rows": RECORDS}),
+    "by token": "\n".join(
+        json.dumps(
+            {"pos": t, "layers": [{"layer": n, "experts": ids} for n, ids in enumerate(all)]}
+        )
+        for t, all in enumerate(IDS.tolist())
+    ),
+    "columns": json.dumps({name: [record[name] for record in RECORDS] for name in RECORDS[0]}),
     "batches": "\n".join(
         json.dumps({"layer": n, "pos": [t, t + 1], "experts": IDS[t : t + 2, n].tolist()})
         for t in (0, 2, 4)
@@ -293,6 +301,30 @@ def test_a_count_table_json_rows_and_two_prompts():
         Trace.load(CASES / "count-table.csv", num_experts=16)
     assert Trace.load(CASES / "rows.jsonl", num_experts=8).experts.shape == (20, 2, 2)
     assert prompt_lengths(Trace.load(CASES / "two-prompts.json", num_experts=16)) == [5, 5]
+
+
+def test_responses_under_a_scripts_own_keys_keep_their_own_prompts(load):
+    usages = [{"prompt_tokens": n, "completion_tokens": 7 - n} for n in (2, 4)]
+    trace = load(json.dumps({"results": [vllm(IDS, usage) for usage in usages]}))
+    assert prompt_lengths(trace) == [2, 4]
+
+
+def test_arrays_that_were_saved_to_one_file_are_all_read(load):
+    assert load(npy(IDS[:2]) + npy(IDS[2:])).experts.tolist() == IDS.tolist()
+    with pytest.raises(ValueError, match="holds 2 arrays"):
+        load(npy(IDS[:, 0]) + npy(IDS[:, 1]), num_layers=2, top_k=2)
+
+
+def test_rows_that_every_gpu_wrote_are_noticed(load):
+    rows = (CASES / "reference.csv").read_text().splitlines(keepends=True)
+    with pytest.warns(UserWarning, match="there 2 times"):
+        load("".join(rows + rows[1:]), num_experts=8)
+
+
+def test_a_mask_is_not_ids(load):
+    mask = (IDS[..., None] == np.arange(8)).any(axis=2).astype(np.uint8)
+    with pytest.raises(ValueError, match="counts or flags"):
+        load(npy(mask), num_experts=8)
 
 
 def test_the_layers_may_be_first():

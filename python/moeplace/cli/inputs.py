@@ -11,7 +11,7 @@ from moeplace import Trace, _native
 from moeplace.sizes import format_size
 
 MAX_TEXT_BYTES = 128 << 20
-"""The largest file of prompts, run records, a plan or a planner policy."""
+"""The largest file of prompts, run records or a planner policy."""
 
 
 @contextmanager

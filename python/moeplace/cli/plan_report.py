@@ -36,7 +36,12 @@ _SAID |= {"resident_layers_selected", "model_not_runnable"}
 
 
 def print_plan(
-    plan: Plan, profile: ModelProfile, speed: Speed, replayed: list[str], command: str | None, headroom: str
+    plan: Plan,
+    profile: ModelProfile,
+    speed: Speed,
+    replayed: list[str],
+    command: str | None,
+    headroom: str,
 ) -> None:
     """`replayed` has the lines about a trace, and `headroom` says where the headroom came from."""
     console = Console(highlight=False, markup=False, emoji=False)

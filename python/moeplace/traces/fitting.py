@@ -11,6 +11,7 @@ from moeplace.traces.errors import ShapeError
 from moeplace.traces.formats.recording import Recording, Shape, counted
 
 _SAMPLE_TOKENS = 2048
+_MAX_COMPARED_TOKENS = 1 << 18
 # No model has this many.
 _TOO_MANY_LAYERS = 200
 
@@ -49,7 +50,12 @@ def fit(file: Recording, given: Given) -> int:
         _check_top_k(file, given)
         if not file.is_native and file.layer_numbers is None and file.step is None:
             _note_what_no_router_does(file)
-    return _count_experts(file, given)
+        if file.layer_numbers is not None and file.model_layers is None:
+            _note_copies(file)
+    count = _count_experts(file, given)
+    if not file.is_native and file.experts.ndim == 3:
+        _check_is_no_mask(file, count)
+    return count
 
 
 def _mismatch(name: str, found: object, expected: object, given: Given) -> ValueError:
@@ -127,13 +133,37 @@ def _check_top_k(file: Recording, given: Given) -> None:
 def _note_what_no_router_does(file: Recording) -> None:
     """For a bare array, whose axes and values nothing else vouches for."""
     tokens, layers, _ = file.experts.shape
-    ids = np.sort(file.experts[:_SAMPLE_TOKENS])
-    if 2 * ((ids[..., 1:] == ids[..., :-1]) & (ids[..., 1:] >= 0)).sum() > ids.size:
+    if _repeated_share(file) > 0.5:
         file.notices.append("most ids repeat within a token's top-k: are they counts or flags?")
     if layers > max(tokens, _TOO_MANY_LAYERS):
         file.notices.append(
             f"read it as {tokens} tokens of {layers:,} layers; if it has its layers first, give "
             "the model or the number of layers"
+        )
+
+
+def _repeated_share(file: Recording) -> float:
+    """The share of the ids that name an expert again within one top-k list."""
+    ids = np.sort(file.experts[:_SAMPLE_TOKENS])
+    return float(((ids[..., 1:] == ids[..., :-1]) & (ids[..., 1:] >= 0)).sum() / max(ids.size, 1))
+
+
+def _check_is_no_mask(file: Recording, num_experts: int) -> None:
+    if file.experts.shape[2] == num_experts and num_experts >= 8 and _repeated_share(file) > 0.1:
+        raise ValueError(
+            f"it has a value for each of the {num_experts} experts, so it holds counts or flags, "
+            "not the ids of those that were chosen"
+        )
+
+
+def _note_copies(file: Recording) -> None:
+    """Under tensor parallelism every GPU may write the same rows, with no column that says so."""
+    digests = np.array([hash(token.tobytes()) for token in file.experts[:_MAX_COMPARED_TOKENS]])
+    counts = np.unique(digests, return_counts=True)[1]
+    if len(counts) >= 16 and (copies := np.gcd.reduce(counts)) > 1:
+        file.notices.append(
+            f"every token's routing is there {copies} times: if several GPUs wrote the same rows, "
+            "keep those of one"
         )
 
 

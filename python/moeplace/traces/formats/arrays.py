@@ -68,7 +68,18 @@ def write_npz(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
 
 
 def read_npy(data: bytes) -> NDArray[Any]:
-    return _read_array(io.BytesIO(data), len(data))
+    """Each call of `numpy.save` on an open file adds an array. They are taken as further tokens."""
+    file, parts = io.BytesIO(data), []
+    while not parts or data.startswith(NPY_MAGIC, file.tell()):
+        parts.append(_read_array(file, len(data)))
+    if len(parts) == 1:
+        return parts[0]
+    if any(part.ndim != 3 or part.shape[1:] != parts[0].shape[1:] for part in parts):
+        raise ValueError(
+            f"it holds {len(parts)} arrays, which are not all [tokens, layers, top_k] of one model"
+        )
+    check_array((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].itemsize)
+    return np.concatenate(parts)
 
 
 def _check_directory(archive: zipfile.ZipFile, data: bytes) -> None:
@@ -81,6 +92,7 @@ def _check_directory(archive: zipfile.ZipFile, data: bytes) -> None:
 
 def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     """numpy allocates whatever a header claims, so the claim is checked first."""
+    start = file.tell()
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     try:
@@ -95,6 +107,6 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     if math.prod(shape) * dtype.itemsize > size - file.tell():
         raise ValueError(f"it is cut: an array is too short for its shape {shape}")
     check_array(shape, dtype.itemsize)
-    file.seek(0)
+    file.seek(start)
     array: NDArray[Any] = npy.read_array(file, allow_pickle=False)
     return array

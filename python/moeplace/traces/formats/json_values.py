@@ -38,7 +38,7 @@ def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
                     at = resumed.end()
                     if len(damaged) <= _MAX_DAMAGED:
                         continue
-                elif has_any and _is_at_the_end(error):
+                elif has_any and (_is_at_the_end(error) or "\n" not in text[at:].rstrip()):
                     is_cut = True
                     break
                 raise ValueError(f"its JSON is cut short or not valid ({error})") from error

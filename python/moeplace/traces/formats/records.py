@@ -19,7 +19,7 @@ def read(text: str, shape: Shape) -> Recording:
     if not text or text.isspace():
         raise ValueError("the file is empty")
     notices: list[str] = []
-    rest, first = json_values.objects(text, notices), []
+    rest, first = _unwrapped(json_values.objects(text, notices)), []
     for record in rest:
         first.append(record)
         if _columns(tuple(record)) or responses.is_response(record) or len(first) > _MAX_PREAMBLE:
@@ -37,6 +37,26 @@ def read(text: str, shape: Shape) -> Recording:
         recording = responses.read(chain(first, rest), shape)
     recording.notices[:0] = notices
     return recording
+
+
+def _unwrapped(records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A script may save its rows as one list, beside facts about the run or a token."""
+    for record in records:
+        if _columns(tuple(record)) or not (lists := list(filter(_has_rows, record.values()))):
+            yield record
+            continue
+        facts = {name: value for name, value in record.items() if not _has_rows(value)}
+        # A label, such as the token, holds for each of the rows.
+        labels = {n: v for n, v in facts.items() if n in _columns((n, "layer", "expert"))}
+        if not labels:
+            yield facts
+        for row in chain.from_iterable(lists):
+            yield labels | row if type(row) is dict else {}
+
+
+def _has_rows(value: Any) -> bool:
+    first = value[0] if type(value) is list and value else None
+    return type(first) is dict and bool(_columns(tuple(first)))
 
 
 @lru_cache(maxsize=64)
@@ -77,9 +97,14 @@ def _read_rows(
 
 
 def _rows(values: list[Any]) -> list[list[Any]]:
-    """A record with a list of top-k lists is a batch. Its other lists have an item for each."""
-    nested = (value for value in values if type(value) is list and value and type(value[0]) is list)
-    if (batch := next(nested, None)) is None:
+    """A record with a list of top-k lists is a batch. Its other lists have an item for each.
+
+    So is a record with nothing but lists, which are a table's columns.
+    """
+    lists = [value for value in values if type(value) is list and value]
+    batch = next((value for value in lists if type(value[0]) is list), None)
+    if batch is None and len(lists) < len(values):
         return [values]
-    each = [v if type(v) is list and len(v) == len(batch) else [v] * len(batch) for v in values]
+    count = len(batch or lists[0])
+    each = [v if type(v) is list and len(v) == count else [v] * count for v in values]
     return list(map(list, zip(*each, strict=True)))

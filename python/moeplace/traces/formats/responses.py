@@ -94,7 +94,10 @@ def _requests(
         elif not str(response.get("object")).endswith("chunk"):
             notices[_EMPTY] += 1
         return []
-    if len(holders) > 1 and not any(_values(response, "choices")):
+    if len(wrapped := list(_holders(response, "choices"))) > 1 and "choices" not in response:
+        # A script has saved several responses under its own keys.
+        return [request for one in wrapped for request in _requests(one, shape, notices)]
+    if len(holders) > 1 and not wrapped:
         # A batch of SGLang's own responses, under some key. Each has its own counts.
         alone = ({"choices": [{}], **holder} for holder in holders)
         return [request for one in alone for request in _requests(one, shape, notices)]

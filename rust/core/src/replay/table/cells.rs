@@ -13,7 +13,7 @@ pub(super) fn digits(cell: &str) -> Option<i64> {
     if (1..=18).contains(&cell.len()) { cell.bytes().try_fold(0, next) } else { None }
 }
 
-/// 7 may be written `7.0`, `7,00`, `7.0e+00`, `np.int64(7)` or `tensor(7)`.
+/// 7 may be written `7.0`, `7,00`, `7.0e+00`, `np.int64(7)` or `tensor(7, device='cpu')`.
 #[inline]
 pub(super) fn whole(cell: &str) -> Option<i64> {
     digits(cell).or_else(|| spelled_out(trimmed(cell)))
@@ -24,7 +24,7 @@ fn spelled_out(text: &str) -> Option<i64> {
         return Some(number);
     }
     if let Some((kind, inner)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) {
-        return if kind.is_empty() { None } else { inner.parse().ok() };
+        return if kind.is_empty() { None } else { inner.split(", d").next()?.parse().ok() };
     }
     // Three digits after a comma may be thousands.
     if let Some((number, "0" | "00")) = text.split_once(',') {
@@ -32,6 +32,14 @@ fn spelled_out(text: &str) -> Option<i64> {
     }
     let number: f64 = text.parse().ok()?;
     (number.fract() == 0.0 && number.abs() < 2_f64.powi(53)).then_some(number as i64)
+}
+
+/// The number in a module's name such as `model.layers.7.mlp`, and the text on either side of it.
+pub(super) fn numbered_name(cell: &str) -> Option<(i64, [&str; 2])> {
+    let (text, is_digit) = (trimmed(cell), |c: char| c.is_ascii_digit());
+    let (start, end) = (text.find(is_digit)?, text.rfind(is_digit)? + 1);
+    let number = digits(&text[start..end]).filter(|_| text.starts_with(char::is_alphabetic))?;
+    Some((number, [&text[..start], &text[end..]]))
 }
 
 /// The items of `3 2`, `3|2`, `[3, 2]`, `(3, 2)` or `tensor([3, 2], device='cpu')`. `None` if a

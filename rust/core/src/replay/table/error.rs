@@ -21,6 +21,14 @@ pub enum TableError {
     OutOfMemory,
 }
 
+impl TableError {
+    pub(super) fn counts() -> Self {
+        Self::Invalid(
+            "it is a table of counts for each expert, with no order of tokens, so it is no trace; `moeplace balance` takes such counts".into(),
+        )
+    }
+}
+
 impl From<TryReserveError> for TableError {
     fn from(_: TryReserveError) -> Self {
         Self::OutOfMemory

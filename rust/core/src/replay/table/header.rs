@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use super::cells::whole;
+use super::cells::{numbered_name, whole};
 use super::error::TableError;
 
 const DELIMITERS: [char; 5] = [',', ';', '\t', '|', ' '];
@@ -30,21 +30,26 @@ pub(super) enum Role {
 
 /// Names are in lower case, without punctuation, and the likeliest for a role is first.
 const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
+const REQUEST_NAMES: &str = "requestid request reqid req rid promptid seqid sequenceid turn sequence \
+                             seq requestidx promptidx seqidx conversationid conversation";
+const TOKEN_NAMES: &str = "pos position tokenpos tokenposition tokenindex tokenidx tokennum tokenno \
+                           tok token tokenid";
 const LABEL_NAMES: [(Role, &str); 7] = [
-    (Role::Request, "requestid request reqid req rid promptid seqid sequenceid turn sequence seq"),
+    (Role::Request, REQUEST_NAMES),
     (Role::Step, "iteration forwardpassid forwardpass stepid stepidx step"),
-    (Role::Token, "pos position tokenpos tokenposition tokenindex tokenidx tok token tokenid"),
+    (Role::Token, TOKEN_NAMES),
     (Role::Phase, "phase"),
     (Role::Prefill, "isprefill prefill"),
     (Role::Choice, "k kidx topkidx topkindex topkrank expertrank choice variable slot rank"),
-    (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank device"),
+    (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank localrank device deviceid worker"),
 ];
 const ONE_EXPERT_NAMES: &str = "expert expertid expertidx expertindex selectedexpert routedexpert";
 /// Beside ids, a column called `top_k` is a count, so it is last.
 const LIST_NAMES: &str = "topkids expertids topkindices expertindices topkexperts selectedexperts \
                           routedexperts experts topk";
 /// Names of a column for each of the top-k, with the number taken out.
-const NUMBERED_NAMES: &str = "expert expertid expertidx topexpert topkid topkids experts e top";
+const NUMBERED_NAMES: &str =
+    "expert expertid expertidx topexpert topkid topkids topk topid experts e top";
 
 static NUM_EXPERTS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?i)\b(?:n_experts?|num_experts)"?\s*[=:]\s*(\d+)"#).expect("it is valid")
@@ -73,6 +78,8 @@ pub(super) struct Header {
     pub experts: Experts,
     /// Those of one role are in order of likelihood.
     pub labels: Vec<(Role, usize)>,
+    /// Whether the tokens are labelled with their text.
+    pub has_token_text: bool,
 }
 
 /// A header, and what stands around it.
@@ -146,7 +153,7 @@ impl Header {
             positions(&names, known).into_iter().take(count).map(move |at| (role, at))
         });
         let labels = labels.collect();
-        Some(Self { delimiter, names, full_width, layer, experts, labels })
+        Some(Self { delimiter, names, full_width, layer, experts, labels, has_token_text: false })
     }
 
     pub fn expert_columns(&self) -> &[usize] {
@@ -156,15 +163,20 @@ impl Header {
         }
     }
 
-    /// Whether some column is none of the layer, the experts and the labels.
-    pub fn has_other_columns(&self) -> bool {
-        self.names.len() > 1 + self.expert_columns().len() + self.labels.len()
+    /// Those that are none of the layer, the experts and the labels.
+    pub fn other_columns(&self) -> impl Iterator<Item = usize> {
+        (0..self.names.len()).filter(|at| {
+            *at != self.layer
+                && !self.expert_columns().contains(at)
+                && self.labels.iter().all(|(_, label)| label != at)
+        })
     }
 
     /// Whether `line`, with its quotes taken as text, has the cells of a row and a layer's number.
     pub fn fits(&self, line: &str) -> bool {
         let cells = split(line, self.delimiter);
-        cells.len() >= self.names.len() && whole(cells[self.layer]).is_some()
+        let is_layer = |cell| whole(cell).is_some() || numbered_name(cell).is_some();
+        cells.len() >= self.names.len() && is_layer(cells[self.layer])
     }
 
     /// What separates the cells of `line`, if it is a row. numpy's header is whatever text it was
@@ -178,7 +190,7 @@ impl Header {
         }
         DELIMITERS.into_iter().find(|&delimiter| {
             let cells = split(line, delimiter);
-            cells.len() == width && cells.iter().all(|cell| whole(cell).is_some())
+            cells.len() == width && cells.iter().all(|cell| cell.trim().parse::<f64>().is_ok())
         })
     }
 
@@ -223,6 +235,11 @@ fn find_experts(names: &[String]) -> Option<Experts> {
         (_, Some(columns), list) if columns.len() > 1 || list.is_none_or(is_count) => {
             Some(Experts::Several(columns))
         }
-        (.., list) => list.map(Experts::List),
+        (.., Some(at)) => Some(Experts::List(at)),
+        // These are the names that pandas' `melt` gives.
+        _ => {
+            let value = positions(names, "value").first().copied();
+            value.filter(|_| !positions(names, "variable").is_empty()).map(Experts::One)
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use csv::{ReaderBuilder, StringRecord};
 
-use super::cells::{digits, is_open, list_items, shown, trimmed, whole};
+use super::cells::{digits, is_open, list_items, numbered_name, shown, trimmed, whole};
 use super::error::TableError;
 use super::header::{Experts, Header, Role};
 use super::rows::{Label, Rows};
@@ -51,6 +51,8 @@ struct Parser<'a> {
     rows: Rows,
     /// By label: whether it must be a number.
     is_numeric: Vec<bool>,
+    /// Where layers have names: the text on either side of the number.
+    layer_name: Option<[String; 2]>,
     /// The current row's labels and ids.
     labels: Vec<i64>,
     ids: Vec<i32>,
@@ -61,14 +63,15 @@ impl<'a> Parser<'a> {
         let labels = header.labels.iter().map(|&(role, at)| Label::new(role, &header.names[at]));
         // Beside a position, `token` may be the token's text.
         let tokens = header.labels.iter().filter(|(role, _)| *role == Role::Token).count();
+        let is_alone = tokens == 1 && !header.has_token_text;
         let is_numeric = |&(role, at): &(Role, usize)| {
-            role == Role::Step
-                || (role == Role::Token && tokens == 1 && header.names[at] != "tokenid")
+            role == Role::Step || (role == Role::Token && is_alone && header.names[at] != "tokenid")
         };
         Self {
             header,
             rows: Rows::with_labels(labels.collect()),
             is_numeric: header.labels.iter().map(is_numeric).collect(),
+            layer_name: None,
             labels: vec![0; header.labels.len()],
             ids: Vec::new(),
         }
@@ -193,7 +196,8 @@ impl<'a> Parser<'a> {
 
     #[inline]
     fn add(&mut self, cells: &StringRecord) -> Result<(), TableError> {
-        let layer = number(&cells[self.header.layer], "layer")?;
+        let cell = &cells[self.header.layer];
+        let layer = whole(cell).map_or_else(|| self.named_layer(cell), Ok)?;
         let layer =
             u16::try_from(layer).map_err(|_| invalid(format!("layer {layer} is out of range")))?;
         let is_list = self.read_ids(cells)?;
@@ -212,6 +216,24 @@ impl<'a> Parser<'a> {
         self.rows.add(layer, &self.labels, &self.ids, is_list)
     }
 
+    /// Names must differ in their numbers alone, or two layers could be taken for one.
+    fn named_layer(&mut self, cell: &str) -> Result<i64, TableError> {
+        let is_first = self.rows.len() == 0;
+        match numbered_name(cell) {
+            Some((layer, name)) if is_first => {
+                self.layer_name = Some(name.map(str::to_owned));
+                Ok(layer)
+            }
+            Some((layer, name)) if self.layer_name.as_ref().is_some_and(|first| *first == name) => {
+                Ok(layer)
+            }
+            _ if !is_first && self.layer_name.is_some() => {
+                Err(invalid(format!("layer {} is not named like those above it", shown(cell))))
+            }
+            _ => number(cell, "layer"),
+        }
+    }
+
     /// Returns whether they are a list, even of one id.
     #[inline]
     fn read_ids(&mut self, cells: &StringRecord) -> Result<bool, TableError> {
@@ -222,8 +244,12 @@ impl<'a> Parser<'a> {
             self.ids.push(checked.ok_or_else(|| invalid(format!("expert {id} is out of range")))?);
             Ok::<_, TableError>(())
         };
+        // Among lists, `3,0` is one too, and has no decimal comma.
+        let is_one = |cell: &str| {
+            whole(cell).is_some() && (self.rows.is_per_expert() || !cell.contains(','))
+        };
         let is_list = match &self.header.experts {
-            &Experts::One(at) if whole(&cells[at]).is_some() => {
+            &Experts::One(at) if is_one(&cells[at]) => {
                 add(&cells[at])?;
                 false
             }

@@ -7,7 +7,7 @@ use super::grouping::Keyed;
 use super::header::{self, Header, Role};
 use super::inference::{self, Reading};
 use super::rows::Rows;
-use super::{labels, order, parse};
+use super::{labels, order, parse, survey};
 
 /// What the caller knows of a table.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,7 +53,8 @@ impl Table {
         // The libraries abort when they cannot allocate, and may need this much.
         std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(bytes.len().saturating_mul(3))?;
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-        let Some(found) = header::find(&text)? else { return Ok(None) };
+        let Some(mut found) = header::find(&text)? else { return Ok(None) };
+        survey::survey(&text[found.rows_start..], &mut found.header)?;
         let place = |at: usize| match lines_above(text.as_bytes(), found.rows_start + at) {
             above if options.is_from_json => format!("row {above}"),
             above => format!("line {}", above + 1),
@@ -95,6 +96,9 @@ impl Table {
         check_is_a_choice(&reading, &found.header)?;
 
         notices.append(&mut reading.notices);
+        if options.top_k.is_none() && reading.grouping.top_k == 1 {
+            notices.extend(doubt_about_top_1(&rows, &found.header));
+        }
         match (reading.cut_tokens, parsed.is_cut) {
             (0, false) => {}
             (0, true) => notices.push("it is cut short: dropped its last row".into()),
@@ -147,7 +151,7 @@ fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Resul
     let has_tokens = rows.has_token_labels() || rows.label(Role::Choice).is_some();
     let is_counts = if rows.is_per_expert() {
         let mut seen = HashSet::new();
-        header.has_other_columns()
+        header.other_columns().next().is_some()
             && (0..rows.len())
                 .take(1 << 20)
                 .all(|row| seen.insert((rows.layers[row], rows.ids(row)[0])))
@@ -155,11 +159,16 @@ fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Resul
         rows.len() == layers
     };
     if is_counts && !has_tokens && rows.id_count() >= 4 * layers {
-        return Err(TableError::Invalid(
-            "it is a table of counts for each expert, with no order of tokens, so it is no trace; `moeplace balance` takes such counts".into(),
-        ));
+        return Err(TableError::counts());
     }
     Ok(())
+}
+
+/// The rest of the top-k, or the only label of the tokens, may be in a column with an unknown name.
+fn doubt_about_top_1(rows: &Rows, header: &Header) -> Option<String> {
+    let mut names = header.other_columns().map(|at| &header.names[at]);
+    let name = names.find(|name| name.contains("expert") || !rows.has_token_labels())?;
+    Some(format!("read it as top-1, without its column '{name}': give the top-k if that is wrong"))
 }
 
 /// Counts for each step, and a router's scores, have a row for every expert.
@@ -169,7 +178,11 @@ fn check_is_a_choice(reading: &Reading, header: &Header) -> Result<(), TableErro
         seen.insert(id);
         seen.len() <= grouping.top_k
     });
-    if has_few && grouping.top_k >= 4 && grouping.tokens() > 1 && header.has_other_columns() {
+    if has_few
+        && grouping.top_k >= 4
+        && grouping.tokens() > 1
+        && header.other_columns().next().is_some()
+    {
         return Err(TableError::Invalid(format!(
             "every token has all of the same {} experts, so it holds counts or scores, not the experts that were chosen",
             grouping.top_k

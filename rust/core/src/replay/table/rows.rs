@@ -34,6 +34,11 @@ impl Label {
         !self.texts.is_empty()
     }
 
+    /// How many distinct values are not numbers.
+    pub fn text_count(&self) -> usize {
+        self.texts.len()
+    }
+
     /// Its distinct values in rising order, unless there are more than `limit`.
     pub fn distinct(&self, limit: usize) -> Option<Vec<i64>> {
         let mut distinct = Vec::new();

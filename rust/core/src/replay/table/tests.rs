@@ -147,6 +147,44 @@ fn a_columns_values_overrule_its_name() {
 }
 
 #[test]
+fn a_batch_is_told_from_the_top_k_under_any_name() {
+    let line = |Row { t, n, id, .. }| format!("{},{},{n},{id}", t % 2, t / 2);
+    let text = sorted("lane,pos,layer,expert", |row| (row.t / 2, row.n), line);
+    same(&text);
+    assert_eq!(read(&text, None).unwrap().request.unwrap()[..4], [0, 1, 0, 1]);
+}
+
+#[test]
+fn tokens_may_be_words_and_layers_may_be_modules() {
+    let word = |t: usize| ["the", "cat", "the", "the", "7", "sat"][t % 6];
+    same(&long("token,layer,expert", |Row { t, n, id, .. }| format!("{},{n},{id}", word(t))));
+    let text = long("token,layer,expert", |Row { t, n, id, .. }| format!("{t},h.{n}.mlp,{id}"));
+    same(&text);
+    refused(&text.replace("h.2.", "mtp.0."), "not named like");
+}
+
+#[test]
+fn pandas_own_names_for_a_melted_table_are_known() {
+    let line = |Row { t, n, k, id, .. }| format!("{t},{n},e{k},{id}");
+    same(&sorted("token,layer,variable,value", |row| row.k, line));
+}
+
+#[test]
+fn top_1_beside_an_unread_column_is_never_silent() {
+    let line = |Row { t, n, id, other, .. }| format!("{t},{n},{id},{other}");
+    let text = wide("token,layer,expert,other expert", line);
+    assert!(read(&text, None).unwrap().notices[0].contains("top-1, without its column"));
+    assert!(read(&text, Some(1)).unwrap().notices.is_empty());
+}
+
+#[test]
+fn the_busiest_experts_of_each_step_are_no_trace() {
+    let line = |Row { t, n, k, id, .. }| format!("{t},{n},{id},{}", 40 - 9 * k);
+    refused(&long("step,layer,expert,count", line), "table of counts");
+    same(&long("step,layer,expert,count", |row| plain(row) + ",1"));
+}
+
+#[test]
 fn gpus_may_have_tokens_of_their_own_or_copies() {
     let half = |r: Row| format!("{},{}", r.t % 2, plain(Row { t: r.t / 2, ..r }));
     let own = sorted("rank,token,layer,expert", |r| (r.t / 2, r.n), half);
