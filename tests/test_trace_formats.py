@@ -309,6 +309,12 @@ def test_responses_under_a_scripts_own_keys_keep_their_own_prompts(load):
     assert prompt_lengths(trace) == [2, 4]
 
 
+def test_a_response_that_was_cut_does_not_hide_the_next(load):
+    line = json.dumps(vllm(IDS)) + "\n"
+    with pytest.warns(UserWarning, match="skipped 1 damaged record"):
+        assert load(line + line[:150] + line).num_tokens == 12
+
+
 def test_arrays_that_were_saved_to_one_file_are_all_read(load):
     assert load(npy(IDS[:2]) + npy(IDS[2:])).experts.tolist() == IDS.tolist()
     with pytest.raises(ValueError, match="holds 2 arrays"):

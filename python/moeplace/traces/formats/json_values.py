@@ -33,12 +33,12 @@ def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
             except RecursionError:
                 raise ValueError("its JSON is nested too deeply") from None
             except json.JSONDecodeError as error:
-                if resumed := _END_OF_DAMAGE.search(text, at):
+                if resumed := _next_record(text, at, error.pos):
                     damaged.append(error)
-                    at = resumed.end()
+                    at = resumed
                     if len(damaged) <= _MAX_DAMAGED:
                         continue
-                elif has_any and (_is_at_the_end(error) or "\n" not in text[at:].rstrip()):
+                elif has_any and _is_at_the_end(error):
                     is_cut = True
                     break
                 raise ValueError(f"its JSON is cut short or not valid ({error})") from error
@@ -51,6 +51,18 @@ def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
         notices.append(f"skipped {counted(len(damaged), 'damaged record')}, {first}")
     if is_cut or open_lists > 0:
         notices.append("it is cut short: read its whole records")
+
+
+def _next_record(text: str, start: int, fault: int) -> int | None:
+    """Where reading can go on after a damaged record.
+
+    If its writer was stopped, the next record follows on the same line, and starts the same way.
+    """
+    opening = text[start : start + 5]
+    if (at := text.find(opening, max(fault - 2, start + 1), fault + len(opening))) > 0:
+        return at
+    line = _END_OF_DAMAGE.search(text, start)
+    return line.end() if line else None
 
 
 def _is_at_the_end(error: json.JSONDecodeError) -> bool:
