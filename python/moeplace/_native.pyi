@@ -40,6 +40,8 @@ __all__ = [
     "choose_files",
     "format_size",
     "header_goes_on",
+    "interleave",
+    "known_columns",
     "make_plan",
     "place_experts",
     "place_step",
@@ -47,6 +49,7 @@ __all__ = [
     "planned_slots",
     "prefetch_experts",
     "profile_from_headers",
+    "read_table",
     "replay",
     "set_hub",
     "typed_size",
@@ -226,6 +229,27 @@ class SimulationResult:
     def hit_rate(self) -> float: ...
     @property
     def stall_free_tokens(self) -> float: ...
+    @property
+    def cold_loads(self) -> int:
+        """Loads into slots that were still empty: the cost of starting cold."""
+    @property
+    def steps(self) -> int:
+        """Decode steps."""
+    @property
+    def median_step_misses(self) -> int:
+        """Half of the decode steps had at most this many misses."""
+    @property
+    def p99_step_misses(self) -> int:
+        """99% of the decode steps had at most this many misses."""
+    @property
+    def prompts(self) -> int:
+        """Prompts that ran in steps with no decode token."""
+    @property
+    def prompt_tokens(self) -> int:
+        """The tokens of the steps with no decode token."""
+    @property
+    def prompt_misses(self) -> int:
+        """The misses of the steps with no decode token."""
     @property
     def _lower_misses(self) -> int: ...
     def to_dict(self) -> dict[str, float]: ...
@@ -487,6 +511,25 @@ def replay(
     keywords: dict[str, Any],
     pause: Callable[[], None],
 ) -> SimulationResult: ...
+def interleave(
+    step: NDArray[np.int64],
+    request: NDArray[np.int64],
+    prefill: NDArray[np.bool_],
+    concurrency: int,
+) -> list[NDArray[np.int64]]:
+    """Each token's old position, new step and new request, with `concurrency` requests at once."""
+
+def known_columns(names: Sequence[str]) -> list[int] | None:
+    """The positions of the names that `read_table` knows. None without a layer and experts."""
+
+def read_table(
+    data: bytes, top_k: int | None, is_from_json: bool, needs_top_k: Callable[[str, str], Exception]
+) -> dict[str, Any] | None:
+    """The routing in a CSV file's bytes, or None if it has no header.
+
+    A file that can be read only with its top-k raises `needs_top_k(cause, "top_k")`.
+    """
+
 def decode_text(data: bytes) -> tuple[str, str, bool]:
     """The text of a file's bytes, the name of its encoding, and whether any bytes were replaced."""
 
