@@ -97,7 +97,7 @@ def test_many_run_records_are_all_read(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
-@pytest.mark.parametrize("stem", ["caf\udce9", "n" * 251], ids=["not UTF-8", "255 bytes"])
+@pytest.mark.parametrize("stem", ["caf\udce9", "n" * 243], ids=["not UTF-8", "247 bytes"])
 def test_an_odd_name_works(command, stem):
     Trace(np.arange(40).reshape(10, 2, 2) % 4, 4).save(f"{stem}.npz")
     status, output, errors = command(f"simulate {stem}.npz --plot {stem}.png --json")
@@ -105,7 +105,9 @@ def test_an_odd_name_works(command, stem):
     assert sorted(path.name for path in Path().iterdir()) == [f"{stem}.npz", f"{stem}.png"]
 
 
-def test_a_name_that_is_too_long_is_said_to_be(command):
+def test_the_longest_name_is_read_and_is_refused_for_writing(command):
     Trace([[[1]]], 2).save("t.npz")
-    status, _, errors = command(f"simulate t.npz --plot {'n' * 252}.png")
-    assert (status, "name too long" in errors) == (2, True)
+    name = Path("t.npz").rename("n" * 255)
+    assert command(f"simulate {name}")[0] == 0
+    status, output, errors = command(f"simulate {name} --plot {'n' * 244}.png")
+    assert (status, output, "name is too long" in errors) == (2, "", True)

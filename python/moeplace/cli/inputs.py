@@ -12,6 +12,8 @@ from moeplace.sizes import format_size
 
 MAX_TEXT_BYTES = 128 << 20
 """The largest file of prompts, run records or a planner policy."""
+MAX_NAME_BYTES = 247
+"""A file is first written under a name that is 8 bytes longer, and file systems allow 255."""
 
 
 @contextmanager
@@ -44,6 +46,8 @@ def read_text(path: str) -> str:
 def check_writable(path: str | Path) -> None:
     """Before long work, so that its result is not lost."""
     path = Path(path)
+    if len(os.fsencode(path.name)) > MAX_NAME_BYTES:
+        raise ValueError(f"{path}: its name is too long; the limit is {MAX_NAME_BYTES} bytes")
     if path.is_dir():
         raise ValueError(f"{path}: it is a folder; give the name of a file to write")
     if not path.parent.is_dir():

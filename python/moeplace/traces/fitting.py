@@ -94,7 +94,7 @@ def _drop_zeros(file: Recording) -> None:
         layers = ", ".join(map(str, numbers[is_dense]))
         file.notices.append(f"dropped layers that are all zeros, as dense ones are: {layers}")
         file.experts = file.experts[:, ~is_dense]
-    is_blank = ~file.experts.any(axis=(1, 2))
+    is_blank = ~np.asarray(file.experts.any(axis=(1, 2)))
     if file.experts.shape[2] > 1 and is_blank.any():
         file.notices.append(
             f"dropped {counted(int(is_blank.sum()), 'token')} whose ids are all zeros"
