@@ -2,6 +2,7 @@
 
 mod arguments;
 mod arrays;
+mod balance;
 mod cache;
 mod checkpoint;
 mod config;
@@ -19,6 +20,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     arrays::prepare(module.py())?;
+    balance::register(module)?;
     cache::register(module)?;
     checkpoint::register(module)?;
     config::register(module)?;

@@ -1,10 +1,12 @@
 //! Decides which experts of a Mixture-of-Experts model sit in fast memory, and gets them there.
 //!
 //! [`placement`] decides, and [`checkpoint`] reads; [`cache`] joins the two for an engine. The
-//! [`planner`] works from a [`model`]'s sizes alone. This crate knows nothing of Python or ggml.
+//! [`planner`] works from a [`model`]'s sizes alone, and [`balance`] spreads experts over several
+//! GPUs. This crate knows nothing of Python or ggml.
 
 #![deny(unsafe_code)]
 
+pub mod balance;
 pub mod cache;
 pub mod checkpoint;
 pub mod config;
