@@ -1,11 +1,136 @@
-"""Not built yet."""
+"""Spread a model's experts over several GPUs, so that none waits for the busiest."""
 
 import argparse
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeplace import ExpertLayout, MoEExecMode, RuntimeType, WorkerType, balance_experts, extras
+from moeplace.cli import balance_report, layout_files
+from moeplace.cli.balance_loads import read_loads
+from moeplace.cli.inputs import check_writable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add("loads", metavar="LOADS", help="a trace, counts, or TensorRT-LLM's folder of statistics")
+    add("--gpus", type=int, required=True, metavar="N", help="that share each layer")
+    add("--slots", type=int, metavar="N", help="a layer, on all GPUs; by default as few as fit")
+    add("--nodes", type=int, default=1, metavar="N", help="hosts, which the GPUs fill in order")
+    add("--groups", type=int, default=1, metavar="N", help="of experts, each kept on one node")
+    add(
+        "--worker",
+        choices=[str(worker) for worker in WorkerType],
+        default="regular",
+        help="whose tokens count in a trace; decode also lets a group spread over nodes",
+    )
+    add("--previous", metavar="FILE", help="the layout in use, to move little from")
+    add("--max-moves", type=int, metavar="N", help="from --previous, over all layers")
+    add("-o", "--output", metavar="FILE", help="write the layout that the engine starts from")
+    add("--runtime", metavar="NAME", help="sglang or trtllm; by default trtllm for a .yaml file")
+    add("--plot", metavar="FILE", help="draw each layer's balance and moves")
+    missing = parser.add_argument_group("what the file does not say")
+    missing.add_argument("--model", help="an id, path or config, for its shape and dense layers")
+    missing.add_argument("--num-experts", type=int, metavar="N", help="in each layer")
+    missing.add_argument("--num-layers", type=int, metavar="N", help="dense ones included")
+    missing.add_argument("--top-k", type=int, metavar="K")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    raise ValueError("this command is not built yet")
+    runtime = _runtime(arguments)
+    if arguments.max_moves is not None and not arguments.previous:
+        raise ValueError("--max-moves needs --previous")
+    if arguments.plot:
+        extras.require("plot", "--plot")
+    for path in filter(None, (arguments.plot, arguments.output)):
+        check_writable(path)
+        if Path(path).exists() and Path(path).samefile(arguments.loads):
+            raise ValueError(f"{path}: it holds the loads; give another file to write")
+    counts = read_loads(arguments)
+    steps, layers, experts = counts.values.shape
+    previous = layout_files.read_layout(arguments.previous, counts) if arguments.previous else None
+    gpus, slots = arguments.gpus, arguments.slots
+    if slots is None:
+        slots = experts + -experts % max(gpus, 1) if previous is None else previous.shape[1]
+
+    def solve(previous: NDArray[Any] | None, mode: MoEExecMode) -> ExpertLayout:
+        names = "nodes", "groups", "worker", "max_moves"
+        keywords = {name: getattr(arguments, name) for name in names}
+        try:
+            return balance_experts(
+                counts.values, gpus=gpus, slots=slots, previous=previous, mode=mode, **keywords
+            )
+        except ValueError as error:
+            raise ValueError(_with_flags(str(error), arguments.loads)) from error
+
+    after = solve(previous, MoEExecMode.Refresh)
+    start = layout_files.default_layout(layers, experts, slots) if previous is None else previous
+    is_used = counts.values.any(axis=(0, 2))
+    layer_moves = _count_moves(start, after.physical_to_logical, gpus) * is_used
+    report = {
+        "loads": arguments.loads,
+        "steps": steps,
+        "num_layers": layers,
+        "idle_layers": int((~is_used).sum()),
+        "num_experts": experts,
+        "gpus": gpus,
+        "nodes": arguments.nodes,
+        "slots": slots,
+        "before": balance_report.figures(solve(start, MoEExecMode.Reuse), counts, gpus),
+        "after": balance_report.figures(after, counts, gpus),
+        "moves": int(layer_moves.sum()),
+        "moved_fraction": layer_moves.sum() / max(is_used.sum() * slots, 1),
+        "layer_moves": layer_moves.tolist(),
+        "layers": counts.layers,
+        "physical_to_logical": after.physical_to_logical.tolist(),
+    }
+    if arguments.output:
+        layout_files.write_layout(arguments.output, runtime, after.physical_to_logical, counts)
+    if arguments.plot:
+        balance_report.draw(report, counts, Path(arguments.loads).name, arguments.plot)
+    if arguments.json:
+        print(json.dumps(report))
+        return
+    balance_report.print_report(report, arguments.previous)
+    if arguments.nodes > 1 and arguments.groups % arguments.nodes and arguments.worker != "decode":
+        print("Experts may go to any node. To keep each group on one, give --groups.")
+    if arguments.output:
+        print(_how_to_start(runtime, arguments.output, gpus, slots - experts))
+
+
+def _runtime(arguments: argparse.Namespace) -> RuntimeType:
+    suffix = Path(arguments.output or "").suffix
+    name = arguments.runtime or ("trtllm" if suffix in (".yaml", ".yml") else "sglang")
+    if name.lower() not in ("sglang", "trtllm", "tensorrt-llm"):
+        hint = ". vLLM starts from no file: set MOEPLACE_BALANCE=1" if name == "vllm" else ""
+        raise ValueError(f"--runtime must be sglang or trtllm, got {name!r}{hint}")
+    return RuntimeType.from_str(name)
+
+
+def _with_flags(message: str, loads: str) -> str:
+    """An error of `balance_experts`, in the command line's words."""
+    if message.startswith("loads"):
+        return f"{loads}: {message}"
+    message = re.sub(r"^(slots|nodes|groups|previous|max_moves)|\bgpus\b", r"--\g<0>", message)
+    return message.replace("max_moves", "max-moves")
+
+
+def _count_moves(old: NDArray[Any], new: NDArray[Any], gpus: int) -> NDArray[np.int64]:
+    """By layer, the slots whose expert is new to their GPU."""
+    # Each GPU of each layer gets a range of ids of its own.
+    offsets = np.arange(old.size).reshape(old.shape) // (old.shape[1] // gpus) * old.shape[1]
+    return np.asarray(np.isin(new + offsets, old + offsets, invert=True).sum(axis=1))
+
+
+def _how_to_start(runtime: RuntimeType, path: str, gpus: int, spare: int) -> str:
+    if runtime == RuntimeType.Trtllm:
+        return f"Wrote {path}. Name it in TensorRT-LLM's option moe_config.load_balancer."
+    if not path.endswith(".json"):
+        return f"Wrote {path}. SGLang only reads it under a name that ends in .json."
+    flags = ["--ep-size", gpus, "--ep-num-redundant-experts", spare, "--init-expert-location", path]
+    return f"Wrote {path}. Start SGLang with:\n  {shlex.join(map(str, flags))}"

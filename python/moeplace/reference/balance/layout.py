@@ -23,7 +23,9 @@ class ExpertLayout:
         self.moves = np.array(moves, np.int32).reshape(-1, 3)
         self.replicas = np.array([np.bincount(row) for row in rows], np.int32)
 
-        self.logical_to_physical = np.full((*self.replicas.shape, self.replicas.max()), -1, np.int32)
+        self.logical_to_physical = np.full(
+            (*self.replicas.shape, self.replicas.max()), -1, np.int32
+        )
         self.balance = np.ones(len(rows))
         for layer, row in enumerate(self.physical_to_logical):
             for expert, count in enumerate(self.replicas[layer]):

@@ -12,7 +12,9 @@ Swap = tuple[int, int]
 class Packing:
     """`row` has the expert in each slot. An edit makes a new packing."""
 
-    def __init__(self, cluster: Cluster, weights: Array, row: Array, previous: Array | None) -> None:
+    def __init__(
+        self, cluster: Cluster, weights: Array, row: Array, previous: Array | None
+    ) -> None:
         self.cluster, self.weights, self.row, self.previous = cluster, weights, row, previous
         self.replicas = np.bincount(row, minlength=cluster.experts)
         self.shares = (weights // self.replicas)[row]

@@ -1,0 +1,181 @@
+"""`balance_experts` against the balancers of vLLM and SGLang, imported from their packages.
+
+Run it in the environment of `make test-engines`. The table of real routing needs the public traces.
+"""
+
+import statistics
+import time
+from functools import cache, partial
+
+import numpy as np
+import pytest
+
+from balancing import balance_of, draw_loads, drift, is_moved
+from moeplace import balance_experts
+from support import public_trace
+
+torch = pytest.importorskip("torch")
+vllm_policy = pytest.importorskip("vllm.distributed.eplb.policy")
+sglang_eplb = pytest.importorskip("sglang.srt.eplb.eplb_algorithms")
+
+SLOTS, GROUPS = 288, 8
+CLUSTERS = [(32, 1), (72, 1), (32, 4), (72, 4)]
+SEED = 2026
+
+
+def ours(loads, previous, gpus, nodes, slots=SLOTS):
+    sizes = {"gpus": gpus, "slots": slots, "nodes": nodes, "groups": GROUPS}
+    return balance_experts(loads, previous=previous, **sizes).physical_to_logical
+
+
+def vllm(loads, previous, gpus, nodes, slots=SLOTS):
+    summed = torch.from_numpy(loads if loads.ndim == 2 else loads.sum(axis=0))
+    stats = vllm_policy.EplbStats(summed, slots, GROUPS, nodes, gpus)
+    old = None if previous is None else torch.from_numpy(previous)
+    return vllm_policy.DefaultEplbPolicy().rebalance_experts(stats, old).numpy()
+
+
+def sglang(loads, previous, gpus, nodes, slots=SLOTS):
+    steps = torch.from_numpy(loads if loads.ndim == 3 else loads[None])
+    algorithm = sglang_eplb.compute_algorithm("auto", GROUPS, nodes)
+    maps = sglang_eplb.rebalance_experts(steps, slots, slots // gpus, GROUPS, nodes, algorithm)
+    return maps[0].numpy()
+
+
+def drawn(sigma):
+    """Loads before and after a change, and windows that differ from the latter by 10%."""
+    rng = np.random.default_rng(SEED)
+    before = draw_loads(rng)
+    after = drift(rng, before, sigma)
+    return [(before, after, drift(rng, np.tile(after, (32, 1, 1)), 0.1))]
+
+
+@cache
+def window(name, start, tokens=768, steps=12):
+    """Counts of `[steps, 58, 256]`. Each layer joins two of Qwen3-30B-A3B's, of 128 experts each."""
+    ids = public_trace(name).experts[start : start + tokens].reshape(steps, -1, 48, 8)
+    counts = [
+        [np.bincount(on.ravel(), minlength=128) for on in step.swapaxes(0, 1)] for step in ids
+    ]
+    pairs = np.random.default_rng(SEED).permutation(np.argwhere(np.tri(48, k=-1)))[:58]
+    return np.array(counts)[:, pairs].reshape(steps, 58, 256)
+
+
+def recorded():
+    """Each three consecutive windows of two traces."""
+    names, starts = ("qwen3-30b-wiki", "qwen3-30b-code"), range(0, 3072, 768)
+    runs = [[window(name, start) for start in starts] for name in names]
+    return [(run[at], run[at + 1], run[at + 2].sum(axis=0)) for run in runs for at in (0, 1)]
+
+
+def compare(cases, gpus, nodes, is_summed=True):
+    """For each side: balance from scratch, balance and moves after the change, and next balance."""
+    figures = {}
+    for side in (ours, vllm, sglang):
+        rows = []
+        for before, after, following in cases:
+            total = after.reshape(-1, 58, 256).sum(axis=0)
+            if is_summed:
+                before, after = before.reshape(-1, 58, 256).sum(axis=0), total
+            first = side(before, None, gpus, nodes)
+            second = side(after, first, gpus, nodes)
+            fresh = balance_of(total, side(after, None, gpus, nodes), gpus)
+            moved = is_moved(first, second, gpus)
+            later = balance_of(following, second, gpus)
+            rows.append([x.mean() for x in (fresh, balance_of(total, second, gpus), moved, later)])
+        figures[side] = np.mean(rows, axis=0)
+    best = np.maximum(figures[vllm], figures[sglang])
+    best[2] = min(figures[vllm][2], figures[sglang][2])
+    return figures[ours], best
+
+
+def add_row(report, title, change, gpus, nodes, our, their):
+    report(
+        f"{title}: ours / the better engine's",
+        change=change,
+        GPUs_and_nodes=f"{gpus}, {nodes}",
+        balance_from_scratch=f"{our[0]:.4f} / {their[0]:.4f}",
+        balance_after_the_change=f"{our[1]:.4f} / {their[1]:.4f}",
+        slots_moved=f"{our[2]:.1%} / {their[2]:.0%}",
+        balance_on_the_next_window=f"{our[3]:.4f} / {their[3]:.4f}",
+    )
+
+
+def test_drawn_loads(report):
+    ratios = []
+    for sigma in (0.01, 0.07, 0.14, 0.4):
+        for gpus, nodes in CLUSTERS:
+            our, their = compare(drawn(sigma), gpus, nodes)
+            add_row(report, "Drawn loads", sigma, gpus, nodes, our, their)
+            assert our[0] >= max(their[0], 0.995 if nodes == 1 else 0)
+            assert min(our[1] - their[1], our[3] - their[3]) > -0.005
+            if sigma == 0.01:
+                assert our[2] <= 0.04
+            else:
+                ratios.append(their[2] / our[2])
+    report(
+        "Drawn loads, without the noise", fewer_moves=f"{statistics.geometric_mean(ratios):.1f}x"
+    )
+    assert statistics.geometric_mean(ratios) > 5
+
+
+@pytest.mark.parametrize("is_summed", [True, False], ids=["summed", "steps"])
+def test_real_routing(report, is_summed):
+    ratios, given = [], "sums" if is_summed else "12 steps"
+    for gpus, nodes in CLUSTERS:
+        our, their = compare(recorded(), gpus, nodes, is_summed)
+        add_row(report, "Real routing", f"next window, as {given}", gpus, nodes, our, their)
+        assert our[1] - their[1] > -0.005
+        ratios.append(their[2] / our[2])
+    report("Real routing", given=given, fewer_moves=f"{statistics.geometric_mean(ratios):.1f}x")
+
+
+def test_noise_on_real_routing(report):
+    loads = window("qwen3-30b-wiki", 0).sum(axis=0)
+    noisy = drift(np.random.default_rng(SEED), loads, 0.01)
+    for gpus, nodes in CLUSTERS:
+        our, their = compare([(loads, noisy, noisy)], gpus, nodes)
+        add_row(report, "Real routing", "1% noise", gpus, nodes, our, their)
+        assert our[2] <= 0.04
+
+
+def least_seconds(calls, rounds):
+    """The calls take turns, so that a machine whose speed drifts treats all alike."""
+    seconds = np.empty((rounds, len(calls)))
+    for turn, at in np.ndindex(seconds.shape):
+        start = time.perf_counter()
+        calls[at]()
+        seconds[turn, at] = time.perf_counter() - start
+    return seconds.min(axis=0)
+
+
+@pytest.mark.parametrize(
+    ("experts", "slots", "gpus", "nodes", "steps"),
+    [
+        *((256, 288, gpus, nodes, 1) for gpus, nodes in CLUSTERS),
+        (512, 576, 144, 1, 1),
+        (1024, 1280, 320, 1, 1),
+        (256, 288, 32, 1, 16),
+        (256, 288, 32, 1, 1000),
+    ],
+)
+def test_time(report, experts, slots, gpus, nodes, steps):
+    rng, sizes = np.random.default_rng(SEED), {"gpus": gpus, "nodes": nodes, "slots": slots}
+    before = draw_loads(rng, 58, experts)
+    after = drift(rng, before, 0.1)
+    after = (after if steps == 1 else rng.poisson(after / 20, (steps, 58, experts))).astype(
+        np.int32
+    )
+    calls = [partial(ours, after, None, **sizes)]
+    calls += [partial(f, after, f(before, None, **sizes), **sizes) for f in (ours, vllm, sglang)]
+    fresh, change, vllms, sglangs = 1000 * least_seconds(calls, rounds=15 if experts < 512 else 5)
+    report(
+        "Milliseconds for 58 layers; the change is 0.1",
+        experts_and_slots=f"{experts}, {slots}",
+        GPUs_and_nodes=f"{gpus}, {nodes}",
+        steps=steps,
+        ours_from_scratch=f"{fresh:.1f}",
+        ours_after_the_change=f"{change:.1f}",
+        vLLM=f"{vllms:.0f}",
+        SGLang=f"{sglangs:.1f}",
+    )

@@ -1,0 +1,62 @@
+"""The files of TensorRT-LLM's expert load balancer: its statistics and its configuration."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+ASSIGNMENTS = "initial_global_assignments"
+
+
+def read_statistics(folder: Path) -> tuple[NDArray[np.float64], list[int]]:
+    """Counts of `[iterations, layers, experts]`, summed over the ranks, and the layers' numbers."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    files = sorted(folder.glob("rank*.safetensors"))
+    if not files:
+        has_pickles = any(folder.glob("rank*.pkl"))
+        hint = ": its .pkl files are pickles, which are never opened" if has_pickles else ""
+        raise ValueError(f"it has none of TensorRT-LLM's rank<N>.safetensors files{hint}")
+    sums: dict[tuple[int, int], NDArray[np.float64]] = {}
+    for file in files:
+        try:
+            tensors = load_file(file)
+        except (SafetensorError, TypeError) as error:
+            raise ValueError(f"{file.name} cannot be read: {error}") from error
+        for key, counts in tensors.items():
+            found = re.fullmatch(r"(\d+)_(\d+)", key)
+            if not found or counts.shape != next(iter(sums.values()), counts.ravel()).shape:
+                raise ValueError(
+                    f"{file.name} has {key!r} of shape {counts.shape}; each tensor must be named "
+                    "<iteration>_<layer>, and hold a count for each expert"
+                )
+            place = int(found[1]), int(found[2])
+            sums[place] = sums.get(place, 0.0) + counts.astype(np.float64)
+    if not sums:
+        raise ValueError("its files hold no counts")
+    iterations, layers = (sorted(set(numbers)) for numbers in zip(*sums, strict=True))
+    zeros = np.zeros_like(next(iter(sums.values())))
+    return np.array([[sums.get((i, layer), zeros) for layer in layers] for i in iterations]), layers
+
+
+def format_config(rows: dict[int, list[int]], slots: int) -> str:
+    """The YAML that `moe_config.load_balancer` names. `rows` has each layer's expert for each slot."""
+    lines = [f"  {layer}: {row}\n" for layer, row in rows.items()]
+    return f"num_slots: {slots}\nlayer_updates_per_iter: 0\n{ASSIGNMENTS}:\n{''.join(lines)}"
+
+
+def parse_config(text: str) -> Any:
+    """Its assignments, if it has any."""
+    import yaml
+
+    try:
+        config = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is neither JSON nor YAML: {error}") from error
+    # The configuration may also stand inside the server's options.
+    for key in ("moe_config", "load_balancer"):
+        config = config.get(key, config) if isinstance(config, dict) else config
+    return config.get(ASSIGNMENTS) if isinstance(config, dict) else None
