@@ -1,4 +1,4 @@
-"""The contract of `balance_experts`, on seeded random requests and on cases that can be followed."""
+"""The contract of `balance_experts`, on seeded random requests and on small cases."""
 
 import copy
 import os

@@ -52,6 +52,12 @@ NUMBERED = {
     "reordered": lines([("Count", "Expert", "Layer"), *(cell[::-1] for cell in CELLS[::-1])], "\t"),
     "thousands": "layer;expert;load\n" + lines([(a, b, f"{n:,}") for a, b, n in CELLS], ";"),
     "decimal commas": "layer;expert;load\n" + lines([(a, b, f"{n},00") for a, b, n in CELLS], ";"),
+    "mixed marks": "layer;expert;n\n" + lines([(a, b, f"{n:,.1f}") for a, b, n in CELLS], ";"),
+    "three decimals": "layer expert count\n" + lines([[f"{x:.3f}" for x in c] for c in CELLS], " "),
+    "wide steps": lines([("step", "layer", *range(16)), *np.c_[[7] * 3, 2:5, COUNTS]]),
+    "numpy's header": "# " + LONG,
+    "wide, backwards": lines([(*range(15, -1, -1), "layer"), *np.c_[COUNTS[:, ::-1], 2:5]]),
+    "wide, with sums": lines([("layer", *range(16), "sum"), *np.c_[2:5, COUNTS, COUNTS.sum(1)]]),
     "ranks": "rank,layer,expert,count\n" + lines((r, *cell) for r in (0, 1) for cell in CELLS),
     "wide": lines([("layer", *(f"expert_{e}" for e in range(16))), *np.c_[2:5, COUNTS]]),
     "pandas": lines([("", *range(16)), *np.c_[2:5, COUNTS][::-1]]),
@@ -154,10 +160,37 @@ def test_a_trace_is_counted_and_a_model_numbers_its_layers(balance, tmp_path):
     assert list(written["initial_global_assignments"]) == [1, 2, 3]
 
 
-def test_a_trace_in_text_is_not_taken_for_counts(balance):
+@pytest.mark.parametrize("name", ["engine.npy", "native.npz"])
+def test_a_traces_dense_layers_of_zeros_keep_their_place(balance, tmp_path, name):
+    ids = np.random.default_rng(0).random((50, 5, 16)).argsort()[..., :2]
+    ids[:, [0, 1, 4]] = 0
+    np.save("engine.npy", ids)
+    Trace(ids, 16).save("native.npz")
+    counts = (ids[:, 2:4, :, None] == np.arange(16)).sum(axis=(0, 2))
+    expected = balance_experts(counts, gpus=4, slots=20).physical_to_logical.tolist()
+    for output in ("layout.json", "layout.yaml"):
+        balance(name, *SIZES, "--num-experts", "16", "-o", output)
+    rows = json.loads((tmp_path / "layout.json").read_text())["physical_to_logical_map"]
+    assert (len(rows), rows[2:4]) == (5, expected)
+    written = yaml.safe_load((tmp_path / "layout.yaml").read_text())
+    assert written["initial_global_assignments"] == {2: expected[0], 3: expected[1]}
+
+
+def test_a_trace_with_a_column_of_hits_is_not_taken_for_counts(balance):
     ids = np.random.default_rng(0).random((9, 3, 16)).argsort()[..., :2]
-    rows = [("layer", "e0", "e1"), *((n, *row) for token in ids for n, row in enumerate(token))]
-    path = write("trace", lines(rows))
+    rows = [(token, layer, expert, 0) for (token, layer, _), expert in np.ndenumerate(ids)]
+    path = write("trace", lines([("token", "layer", "expert", "hits"), *rows]))
+    assert balance(path, *SIZES, "--num-experts", "16")["idle_layers"] == 0
+
+
+@pytest.mark.parametrize(
+    ("header", "delimiter"),
+    [("layer,e0,e1", ","), ("layer e0 e1", " "), ("# layer,top1,top2", " ")],
+)
+def test_a_trace_in_text_is_not_taken_for_counts(balance, header, delimiter):
+    ids = np.random.default_rng(0).random((9, 3, 16)).argsort()[..., :2]
+    rows = [(n, *row) for token in ids for n, row in enumerate(token)]
+    path = write("trace", f"{header}\n{lines(rows, delimiter)}")
     report = balance(path, *SIZES, "--num-experts", "16")
     counts = (ids[..., None] == np.arange(16)).sum(axis=(0, 2))
     assert (
@@ -190,6 +223,9 @@ def test_the_text_and_the_plot(capsys, tmp_path):
         (LONG + "4,2.5,1\n", [], "line 50: the expert is '2.5'"),
         (LONG + "4,9999999999,1\n", [], "the limit is"),
         ("layer,expert,count\n", [], "no rows"),
+        ("n/a,5,6\n1,2,3\n", [], "line 1 is neither numbers nor a header"),
+        ("1,2,3\n#DIV/0!,5,6\n", [], "line 2: the count is '#DIV/0!'"),
+        (lines(CELLS), [], "looks like the layers' numbers"),
         ({"logical_count": [[1, 2], [3]]}, [], "different lengths"),
         ({"logical_count": [[1, None]]}, [], "must be numbers"),
         ({"logical_count": [[1, -2]]}, [], "loads: loads must be finite and not negative"),

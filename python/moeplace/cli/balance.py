@@ -100,6 +100,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.nodes > 1 and arguments.groups % arguments.nodes and arguments.worker != "decode":
         print("Experts may go to any node. To keep each group on one, give --groups.")
     if arguments.output:
+        numbers = counts.layers or range(layers)
+        print(f"Wrote {arguments.output}, for layers {numbers[0]} to {numbers[-1]}.")
         print(_how_to_start(runtime, arguments.output, gpus, slots - experts))
 
 
@@ -129,8 +131,8 @@ def _count_moves(old: NDArray[Any], new: NDArray[Any], gpus: int) -> NDArray[np.
 
 def _how_to_start(runtime: RuntimeType, path: str, gpus: int, spare: int) -> str:
     if runtime == RuntimeType.Trtllm:
-        return f"Wrote {path}. Name it in TensorRT-LLM's option moe_config.load_balancer."
+        return "Name it in TensorRT-LLM's option moe_config.load_balancer."
     if not path.endswith(".json"):
-        return f"Wrote {path}. SGLang only reads it under a name that ends in .json."
+        return "SGLang only reads it under a name that ends in .json."
     flags = ["--ep-size", gpus, "--ep-num-redundant-experts", spare, "--init-expert-location", path]
-    return f"Wrote {path}. Start SGLang with:\n  {shlex.join(map(str, flags))}"
+    return f"Start SGLang with:\n  {shlex.join(map(str, flags))}"

@@ -14,7 +14,7 @@ Maps = tuple[torch.Tensor, ...]
 
 
 class Hook:
-    """SGLang does not pass the old layout, so this finds it, and keeps the last one that it made."""
+    """SGLang does not pass the old layout, so this finds it, and keeps the last that it made."""
 
     def __init__(self, balancer: Balancer) -> None:
         self.balancer = balancer

@@ -43,7 +43,7 @@ def read_statistics(folder: Path) -> tuple[NDArray[np.float64], list[int]]:
 
 
 def format_config(rows: dict[int, list[int]], slots: int) -> str:
-    """The YAML that `moe_config.load_balancer` names. `rows` has each layer's expert for each slot."""
+    """The YAML that `moe_config.load_balancer` names. `rows` has the slots of each layer."""
     lines = [f"  {layer}: {row}\n" for layer, row in rows.items()]
     return f"num_slots: {slots}\nlayer_updates_per_iter: 0\n{ASSIGNMENTS}:\n{''.join(lines)}"
 

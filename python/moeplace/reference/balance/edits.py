@@ -11,8 +11,8 @@ MAX_RELAYS = 32
 
 
 def find_swap(packing: Packing, gpu: int, cap: int | None) -> list[Swap]:
-    """One that lowers the greater of the two loads: the most, or, given a `cap`, with the least load
-    above it and the fewest copies."""
+    """The swap that most lowers the greater of the two loads. Given a `cap`, the one that leaves
+    the least load above it, with the fewest copies."""
     a, b = packing.pairs(gpu)
     load, other_load = packing.loads[gpu], packing.host_loads[b]
     shift = packing.shares[a] - packing.shares[b]

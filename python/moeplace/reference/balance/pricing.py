@@ -1,7 +1,7 @@
 """Which moves earn their cost.
 
-A layer's *par* is the score that EPLB's greedy packing reaches when it may move everything. A *price*
-is the least gain that is accepted for moving all of a layer's slots.
+A layer's *par* is the score that EPLB's greedy packing reaches when it may move everything.
+A *price* is the least gain that is accepted for moving all of a layer's slots.
 """
 
 import math
