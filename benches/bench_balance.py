@@ -52,7 +52,7 @@ def drawn(sigma):
 
 @cache
 def window(name, start, tokens=768, steps=12):
-    """Counts of `[steps, 58, 256]`. Each layer joins two of Qwen3-30B-A3B's, of 128 experts each."""
+    """Counts of `[steps, 58, 256]`. Each layer joins two 128-expert layers of Qwen3-30B-A3B."""
     ids = public_trace(name).experts[start : start + tokens].reshape(steps, -1, 48, 8)
     counts = [
         [np.bincount(on.ravel(), minlength=128) for on in step.swapaxes(0, 1)] for step in ids
@@ -125,7 +125,8 @@ def test_real_routing(report, is_summed):
     for gpus, nodes in CLUSTERS:
         our, their = compare(recorded(), gpus, nodes, is_summed)
         add_row(report, "Real routing", f"next window, as {given}", gpus, nodes, our, their)
-        assert our[1] - their[1] > -0.005
+        assert our[0] >= max(their[0], 0.995 if nodes == 1 else 0)
+        assert min(our[1] - their[1], our[3] - their[3]) > -0.005
         ratios.append(their[2] / our[2])
     report("Real routing", given=given, fewer_moves=f"{statistics.geometric_mean(ratios):.1f}x")
 
@@ -140,12 +141,13 @@ def test_noise_on_real_routing(report):
 
 
 def least_seconds(calls, rounds):
-    """The calls take turns, so that a machine whose speed drifts treats all alike."""
+    """CPU time over all threads. The calls take turns, so that drift treats all alike."""
+    torch.set_num_threads(1)  # Idle threads of torch's would spin, and count against the engines.
     seconds = np.empty((rounds, len(calls)))
     for turn, at in np.ndindex(seconds.shape):
-        start = time.perf_counter()
+        start = time.process_time()
         calls[at]()
-        seconds[turn, at] = time.perf_counter() - start
+        seconds[turn, at] = time.process_time() - start
     return seconds.min(axis=0)
 
 
@@ -163,14 +165,14 @@ def test_time(report, experts, slots, gpus, nodes, steps):
     rng, sizes = np.random.default_rng(SEED), {"gpus": gpus, "nodes": nodes, "slots": slots}
     before = draw_loads(rng, 58, experts)
     after = drift(rng, before, 0.1)
-    after = (after if steps == 1 else rng.poisson(after / 20, (steps, 58, experts))).astype(
-        np.int32
-    )
+    if steps > 1:
+        after = rng.poisson(after / 20, (steps, 58, experts))
+    after = after.astype(np.int32)
     calls = [partial(ours, after, None, **sizes)]
     calls += [partial(f, after, f(before, None, **sizes), **sizes) for f in (ours, vllm, sglang)]
-    fresh, change, vllms, sglangs = 1000 * least_seconds(calls, rounds=15 if experts < 512 else 5)
+    fresh, change, vllms, sglangs = 1000 * least_seconds(calls, rounds=7 if experts < 512 else 3)
     report(
-        "Milliseconds for 58 layers; the change is 0.1",
+        "Milliseconds of CPU time for 58 layers; the change is 0.1",
         experts_and_slots=f"{experts}, {slots}",
         GPUs_and_nodes=f"{gpus}, {nodes}",
         steps=steps,
