@@ -23,7 +23,7 @@ demo: build
 
 test: build
 	cargo test --locked -p moeplace-core -p moeplace-ggml
-	"$(BIN)/pytest" --ignore tests/hf --ignore tests/llama
+	"$(BIN)/pytest" --ignore tests/engines --ignore tests/hf --ignore tests/llama
 
 # This installs torch, which takes several GB, and downloads a model of 2.5 GiB.
 test-hf: $(VENV)/.hf

@@ -18,6 +18,7 @@ __all__ = [
     "Counters",
     "ExpertCache",
     "ExpertCacheStats",
+    "ExpertLayout",
     "ExpertPart",
     "ExpertPool",
     "MoEExecMode",
@@ -33,6 +34,7 @@ __all__ = [
     "SimulationResult",
     "WorkerType",
     "__version__",
+    "balance_experts",
     "cache_bytes",
     "checked_ids",
     "checked_plan",
@@ -474,6 +476,51 @@ class ExpertCacheStats:
     def to_dict(self) -> dict[str, float]: ...
     @staticmethod
     def _restore(json: str) -> ExpertCacheStats: ...
+
+@final
+class ExpertLayout:
+    """Which expert each slot of each layer holds: the result of `balance_experts`."""
+
+    @property
+    def physical_to_logical(self) -> NDArray[np.int32]:
+        """`[layers, slots]`: the expert in each slot. Slot s is on GPU `s // (slots // gpus)`."""
+    @property
+    def logical_to_physical(self) -> NDArray[np.int32]:
+        """`[layers, experts, most replicas]`: the slots of each expert, padded with -1."""
+    @property
+    def replicas(self) -> NDArray[np.int32]:
+        """`[layers, experts]`: how many slots hold each expert."""
+    @property
+    def moves(self) -> NDArray[np.int32]:
+        """Rows of (layer, expert, slot): the expert is new to that slot's GPU."""
+    @property
+    def balance(self) -> NDArray[np.float64]:
+        """`[layers]`: the mean GPU load over the largest, for the sum of all steps."""
+
+def balance_experts(
+    loads: ArrayLike,
+    *,
+    gpus: int,
+    slots: int,
+    nodes: int = 1,
+    groups: int = 1,
+    previous: ExpertLayout | ArrayLike | None = None,
+    max_moves: int | None = None,
+    worker: WorkerType | str | None = None,
+    mode: MoEExecMode | str | None = None,
+) -> ExpertLayout:
+    """Chooses replicas of each layer's experts, and their GPUs, so that the GPUs get equal work.
+
+    Args:
+        loads: Each expert's work, `[layers, experts]` or `[steps, layers, experts]`.
+        gpus: The GPUs that share each layer. They fill the `nodes` in order.
+        slots: A layer's slots on all GPUs together.
+        groups: Groups of consecutive experts. If `nodes` divides it, each stays on one node.
+        previous: The layout in use. Only the experts that are worth moving are moved.
+        max_moves: The most moves from `previous`, over all layers.
+        worker: `Decode` lets a group spread over nodes.
+        mode: `Reuse` moves nothing, and only scores `previous`.
+    """
 
 def place_experts(
     pool: ExpertPool,

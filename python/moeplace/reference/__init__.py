@@ -6,14 +6,12 @@ save pools.
 """
 
 from moeplace.reference.balance import balance_experts
-from moeplace.reference.balance.layout import ExpertLayout
 from moeplace.reference.calls import place_experts, place_step, place_waves, prefetch_experts
 from moeplace.reference.pool import ExpertPool
 from moeplace.reference.results import Placement
 from moeplace.reference.shards import ShardCache
 
 __all__ = [
-    "ExpertLayout",
     "ExpertPool",
     "Placement",
     "ShardCache",
