@@ -68,16 +68,20 @@ def hub(tmp_path):
     return Hub(tmp_path / "served")
 
 
-def load(url, home, source, prelude="", call="ModelProfile.load(sys.argv[1])"):
-    """In a new process, as the Hub's client reads its settings once. A profile, or the error."""
-    script = f"""import json, sys, moeplace; {prelude}
-try: print(json.dumps(moeplace.{call}.to_dict()))
-except (ImportError, ValueError) as error: print(json.dumps(str(error)))"""
+def python(url, home, *arguments):
+    """The output of a new process, as the Hub's client reads its settings once."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_ENDPOINT": url, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
     env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
-    output = subprocess.check_output([sys.executable, "-c", script, source], env=env, cwd=home)
-    result = json.loads(output)
+    return subprocess.check_output([sys.executable, *arguments], env=env, cwd=home)
+
+
+def load(url, home, source, prelude="", call="ModelProfile.load(sys.argv[1])"):
+    """A profile, or the error."""
+    script = f"""import json, sys, moeplace; {prelude}
+try: print(json.dumps(moeplace.{call}.to_dict()))
+except (ImportError, ValueError) as error: print(json.dumps(str(error)))"""
+    result = json.loads(python(url, home, "-c", script, source))
     return result if isinstance(result, str) else ModelProfile.from_dict(result)
 
 
@@ -144,6 +148,15 @@ def test_a_checkpoint_downloads_only_the_quantisation_that_is_named(hub, source)
 def test_a_checkpoint_downloads_the_shards_of_its_index(hub):
     write_family(hub.folder, shards=3)
     assert from_hub(hub, call="Checkpoint(sys.argv[1]).profile") == ModelProfile.load(hub.folder)
+
+
+def test_inspect_downloads_no_weights(hub, tmp_path):
+    write_gguf(hub.folder / "m-Q8_0.gguf", layers=2)
+    write_gguf(hub.folder / "m-Q4_K_M.gguf", layers=1)
+    with serving(hub) as url:
+        shown = python(url, tmp_path, "-m", "moeplace", "inspect", "org/m:Q8_0", "--json")
+    assert json.loads(shown)["moe_layers"] == [0, 1]
+    assert list(tmp_path.glob("hub/**/*.gguf")) == []
 
 
 def test_a_busy_hub_is_asked_again(hub):

@@ -51,7 +51,7 @@ def auto_class(config_class):
 
 
 def moe_types():
-    """Every model type with a count of experts in its configuration, or in that of its text model."""
+    """Every model type with a count of experts in its own configuration or its text model's."""
     models = Path(transformers.__file__).with_name("models")
     sources = {}
     for kind in transformers.CONFIG_MAPPING:

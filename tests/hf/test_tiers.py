@@ -96,11 +96,11 @@ class Cuda:
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    def build(slots, host_slots, pinnable=99):
+    def build(slots, host_slots, pinnable=99, resident_layers=0):
         write_family(tmp_path)
         cuda, device = Cuda(monkeypatch, pinnable), CudaDevice(torch.device("cpu"))
         cache = ExpertCache(tmp_path, buffer=device.host_buffer(host_slots, 768), framework="torch")
-        return cuda, DeviceTier(cache, device, slots, "lru")
+        return cuda, DeviceTier(cache, device, slots, "lru", resident_layers)
 
     return build
 
@@ -136,6 +136,15 @@ def test_every_kernel_finds_its_expert_whole(rig, slots, host_slots):
             assert sorted(run(cuda, tier, call % 3, routing, hidden)) == np.unique(routing).tolist()
     cuda.compute.run(len(cuda.compute.work))
     assert tier.counts()[1].prefetch_loads > 0 or host_slots < 12
+
+
+def test_a_resident_layers_experts_are_uploaded_once(rig):
+    (cuda, tier), rng = rig(EXPERTS + 2, 3, resident_layers=1), np.random.default_rng(0)
+    for call in range(300):
+        run(cuda, tier, call % 3, rng.integers(0, EXPERTS, (1, 2)))
+    cuda.compute.run(len(cuda.compute.work))
+    first, _, last = tier.counts()[1].layers
+    assert last.loads == EXPERTS < first.loads
 
 
 def test_it_waits_once_for_a_round_of_uploads_and_not_for_residents(rig):
