@@ -6,6 +6,7 @@ import shlex
 import numpy as np
 import pytest
 
+import moeplace
 from moeplace.cli import build_parser
 from support import ROOT, examples, run_examples
 
@@ -45,3 +46,8 @@ def test_links_lead_somewhere_and_commands_parse(page):
     for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
         for line in re.findall(r"(?m)^moeplace (.*)", block):
             assert build_parser().parse_args(shlex.split(line, comments=True)).command
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"(?m)^::: moeplace\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert sorted([*listed, "__version__"]) == sorted(moeplace.__all__)

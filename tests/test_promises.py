@@ -1,6 +1,7 @@
 """Programs keep working, and stored files keep opening. Add to `data/`; never take from it."""
 
 import json
+import re
 from dataclasses import asdict, is_dataclass
 
 import pytest
@@ -38,6 +39,13 @@ def test_names_signatures_and_flags():
     assert public_names() == pinned("api.txt")
 
 
+def test_a_released_name_is_still_there_with_at_most_more_optional_arguments():
+    now = public_names()
+    for line in set(pinned("api-0.1.0.txt")) - set(now):
+        extended = re.escape(line.removesuffix(")")) + r"(, \*|, \w+=[^,]+)+\)"
+        assert any(re.fullmatch(extended, other) for other in now), line
+
+
 def holds(value, stored):
     """Whether all that was `stored` is there. Later versions may add fields."""
     if isinstance(stored, dict):
@@ -53,13 +61,23 @@ def holds(value, stored):
 )
 def test_plans_and_run_records(kind, name):
     text = (DATA / name).read_bytes()
-    assert holds(asdict(kind.from_json(text)), json.loads(text))
+    fields, stored = asdict(kind.from_json(text)), json.loads(text)
+    assert holds(fields, stored)
+    stored.get("plan", stored)["allocations"][-1]["bytes"] += 1
+    assert not holds(fields, stored)
 
 
 def test_a_stored_plan_still_gives_its_pool_and_flags():
     own, vllm = (Plan.from_json((DATA / f"plan-v1{n}.json").read_bytes()) for n in ("", "-vllm"))
-    assert own.pool().slots == own.expert_cache.device_slots > 0
-    assert "--cpu-offload-gb" in vllm.launch_args()
+    assert repr(own.pool()) == "ExpertPool(17, 64, slots=394, policy='predictive')"
+    assert own.pool("host").slots == 716
+    assert vllm.launch_args() == [
+        *("--max-model-len", "4096", "--gpu-memory-utilization", "0.56"),
+        *("--kv-cache-memory-bytes", "151623680"),
+        *("--cpu-offload-gb", "8.25", "--cpu-offload-params", "experts"),
+        *("--kv-transfer-config", '{"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'),
+        *("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}'),
+    ]
 
 
 def test_planner_policy():
@@ -82,4 +100,5 @@ def test_saved_pools(policy, first):
     assert repr(pool) == f"ExpertPool(2, 6, slots=4, policy='{policy}')"
     assert pool.residents().tolist() == [[0, 1, first], [0, 2, 3 - first], [1, 0, 3], [1, 5, 0]]
     assert (pool.stats().calls, pool.stats().prefill.loads) == (2, 2)
-    assert place_experts(pool, 1, [1, 2, 3, 4], "refresh").loads[:, 2].all()  # Slot 0 is pinned.
+    loads = place_experts(pool, 1, [1, 2, 3, 4], "refresh").loads
+    assert sorted(loads[:, 2]) == [1, 2, 3]  # Slot 0 is pinned.
