@@ -334,6 +334,9 @@ class ModelProfile:
     @property
     def quantization(self) -> str | None: ...
     @property
+    def is_for_mlx(self) -> bool:
+        """Whether it was quantised or converted for MLX, so that no other engine can load it."""
+    @property
     def identity_experts(self) -> int: ...
     @property
     def warnings(self) -> list[str]: ...

@@ -18,6 +18,11 @@ from moeplace.traces import Trace
 _OPEN_SHARDS = 32
 
 
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """A checkpoint that keeps enough of its files open for a cache."""
+    return Checkpoint(source, max_cached_shards=_OPEN_SHARDS)
+
+
 class ExpertCache(_native.ExpertCache):
     """Gets each layer's routed experts into slots, and keeps those that will be needed again.
 
@@ -54,7 +59,7 @@ class ExpertCache(_native.ExpertCache):
             raise TypeError(f"source must be a Checkpoint, a path or a model's id, got {source!r}")
         memory = None if memory is None else as_bytes("memory", memory)
         if not isinstance(source, Checkpoint):
-            source = Checkpoint(source, max_cached_shards=_OPEN_SHARDS)
+            source = open_checkpoint(source)
         if memory is None and slots is None and buffer is None:
             memory = _native.cache_bytes(source.profile, host.free_bytes())
         return super().__new__(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import moeplace
-from moeplace import Plan, hub
+from moeplace import Plan
 from moeplace.cli.inputs import naming
 from moeplace.cli.runner import Answer, Settings
 
@@ -30,7 +30,9 @@ class HfRunner:
                 plan = Plan.from_json(Path(arguments.plan).read_bytes())
         given = {name: getattr(arguments, name) for name in ("device", "dtype", "policy")}
         self._model = moeplace.hf.load(arguments.model, memory=settings.memory, plan=plan, **given)
-        self._tokenizer, self._trace = _load_tokenizer(arguments.model), trace
+        from moeplace.hf.tokenizing import load_tokenizer
+
+        self._tokenizer, self._trace = load_tokenizer(arguments.model), trace
         self._is_chat = bool(self._tokenizer.chat_template) and not arguments.raw
 
     def answer(self, prompt: str, show: Callable[[str], None]) -> Answer:
@@ -64,20 +66,6 @@ class HfRunner:
             finally:
                 if recorder.steps and self._trace:
                     recorder.trace().save(self._trace)
-
-
-def _load_tokenizer(source: str) -> Any:
-    from transformers import AutoTokenizer
-
-    missing = ValueError(f"{source}: it has no tokenizer that transformers can read")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(hub.local_copy(source), trust_remote_code=False)
-    except (OSError, TypeError, ValueError) as error:
-        raise missing from error
-    # Without its files, a tokenizer may be made all the same, with no words.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise missing
-    return tokenizer
 
 
 class _Stream:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moeplace import ModelProfile, hub, llama
-from moeplace.cli.runner import Answer, Settings
+from moeplace.cli.runner import Answer, Settings, refuse_flags
 
 # A chat template may add a system prompt.
 _TEMPLATE_TOKENS = 1024
@@ -24,9 +24,7 @@ class LlamaRunner:
         prompts: list[str],
         trace: Path | None,
     ) -> None:
-        for flag in ("plan", "dtype", "run_records"):
-            if getattr(arguments, flag, None) is not None:
-                raise ValueError(f"--{flag.replace('_', '-')} does not apply to a GGUF model")
+        refuse_flags(arguments, ("plan", "dtype", "run_records"), "a GGUF model")
         if arguments.device not in (None, "cpu"):
             raise ValueError("a GGUF model runs here on the CPU; for a GPU, use `moeplace run`")
         path = hub.local_copy(arguments.model)

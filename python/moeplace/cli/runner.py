@@ -1,6 +1,7 @@
 """What `generate` and `record` need of an engine."""
 
-from collections.abc import Callable
+import argparse
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -45,3 +46,10 @@ class Runner(Protocol):
         """Within it, routing is recorded to the file that the runner was made with. A recording
         takes long, so one that is cut short is kept too.
         """
+
+
+def refuse_flags(arguments: argparse.Namespace, names: Iterable[str], target: str) -> None:
+    """For the flags that an engine would otherwise ignore."""
+    for name in names:
+        if getattr(arguments, name, None) is not None:
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {target}")

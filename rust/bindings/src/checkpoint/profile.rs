@@ -143,6 +143,12 @@ impl ModelProfile {
         self.sizes.quantization.map(WireEnum::wire_name)
     }
 
+    /// Whether it was quantised or converted for MLX, so that no other engine can load it.
+    #[getter]
+    fn is_for_mlx(&self) -> bool {
+        self.sizes.is_for_mlx
+    }
+
     /// Experts that return their input, and need no slot. Their ids follow those of the real ones.
     #[getter]
     fn identity_experts(&self) -> usize {

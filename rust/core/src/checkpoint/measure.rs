@@ -3,7 +3,9 @@
 use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
 use super::naming;
-use crate::model::{Doubt, Fault, MOST_LAYERS, ModelProfile, Storage, Warning, fail, listed};
+use crate::model::{
+    Doubt, Fault, MOST_LAYERS, ModelProfile, Quantization, Storage, Warning, fail, listed,
+};
 
 /// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k`
 /// stands in for what the files do not say.
@@ -73,6 +75,8 @@ pub(super) fn measure(
         identity_experts: hints.identity_experts,
         model_type: hints.model_type.clone(),
         quantization: hints.quantization,
+        is_for_mlx: hints.quantization == Some(Quantization::Mlx)
+            || tensors.iter().any(|tensor| naming::is_of_mlx(&tensor.name)),
         warnings: hints.warnings.iter().cloned().chain(absent).collect(),
     };
     profile.check()?;

@@ -57,6 +57,11 @@ pub(super) fn is_expert_weight(name: &str) -> bool {
         && !mentions(name, &["scale", "bias", "norm", "g_idx", "lora"])
 }
 
+/// A stack of experts under the name that mlx-lm gives it.
+pub(super) fn is_of_mlx(name: &str) -> bool {
+    name.contains(".switch_mlp.") || within_experts(name) == Some("gate_proj.weight")
+}
+
 /// What follows the `experts` module in `name`, if it is inside one.
 pub(super) fn within_experts(name: &str) -> Option<&str> {
     name.strip_prefix("experts.").or_else(|| Some(name.split_once(".experts.")?.1))

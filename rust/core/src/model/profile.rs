@@ -68,6 +68,9 @@ pub struct ModelProfile {
     /// `None` for GGUF, and for a model that is not quantised.
     #[serde(default)]
     pub quantization: Option<Quantization>,
+    /// Whether it was quantised or converted for MLX, so that no other engine can load it.
+    #[serde(default)]
+    pub is_for_mlx: bool,
     /// What may be wrong with these figures.
     #[serde(default)]
     pub warnings: Vec<Warning>,

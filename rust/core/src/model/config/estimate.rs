@@ -9,8 +9,8 @@ use super::section::{Asked, Config, HIDDEN, LAYERS, NUM_EXPERTS, TOP_K};
 use super::weights::Weights;
 use super::{dialects, towers, unknown_keys};
 use crate::model::{
-    Doubt, Fault, MIN_LOOKUP_BYTES, MOST_LAYERS, ModelProfile, PART_ALIGNMENT, Storage, Warning,
-    dense, fail, listed,
+    Doubt, Fault, MIN_LOOKUP_BYTES, MOST_LAYERS, ModelProfile, PART_ALIGNMENT, Quantization,
+    Storage, Warning, dense, fail, listed,
 };
 
 const MTP_LAYERS: &[&str] =
@@ -79,6 +79,7 @@ pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
         identity_experts: hints.identity_experts,
         model_type: hints.model_type,
         quantization: hints.quantization,
+        is_for_mlx: hints.quantization == Some(Quantization::Mlx),
         warnings: warnings(config, &rules),
     };
     profile.check()?;

@@ -1,0 +1,50 @@
+"""The module that takes the place of each layer's routed experts."""
+
+from collections.abc import Iterable
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from moeplace import ExpertCache, Ready
+from moeplace.mlx.arithmetic import Arithmetic
+from moeplace.mlx.labels import Labeller
+
+
+class CachedExperts(nn.Module):  # type: ignore[name-defined,misc]
+    """It is called as a `SwitchGLU` is, and has no parameters."""
+
+    def __init__(
+        self,
+        cache: ExpertCache,
+        layer: int,
+        arithmetic: Arithmetic,
+        labeller: Labeller,
+        looks_ahead: bool,
+    ) -> None:
+        super().__init__()
+        self._cache, self._layer, self._arithmetic = cache, layer, arithmetic
+        self._labeller, self._looks_ahead = labeller, looks_ahead
+        self._num_experts = cache.checkpoint.profile.num_experts
+        self.eval()
+
+    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
+        # By the time of a backward pass, the slots would hold other experts.
+        if self.training:
+            raise ValueError(
+                "a model from moeplace.mlx.load is for inference: it cannot be trained"
+            )
+        x = mx.broadcast_to(x, (*indices.shape[:-1], x.shape[-1])).reshape(-1, x.shape[-1])
+        requests, prefill = self._labeller.labels(len(x))
+        hidden = x.astype(mx.float32) if self._looks_ahead and not prefill.any() else None
+        mx.eval(indices, hidden)
+        is_grouped = self._arithmetic.needs.is_grouped(indices.size, self._num_experts)
+        routing = np.array(indices).reshape(len(x), -1)
+
+        def serve() -> Iterable[Ready]:
+            guide = None if hidden is None else np.asarray(hidden)
+            return self._cache.serve(
+                self._layer, routing, prefill=prefill, requests=requests, hidden=guide
+            )
+
+        return self._arithmetic.compute(x, serve, is_grouped).reshape(*indices.shape, -1)
