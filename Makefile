@@ -14,7 +14,7 @@ export MOEPLACE_LLAMA_BUILDS ?= $(CONDA_LLAMA)/bin
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: build demo test test-hf test-llama test-all gpu-check bench lint format
+.PHONY: build demo test test-hf test-llama test-mlx test-serve test-all soak gpu-check bench lint format
 
 build: $(VENV)/.built
 
@@ -23,7 +23,7 @@ demo: build
 
 test: build
 	cargo test --locked -p moeplace-core -p moeplace-ggml
-	"$(BIN)/pytest" --ignore tests/engines --ignore tests/hf --ignore tests/llama
+	"$(BIN)/pytest" $(addprefix --ignore tests/,engines hf llama mlx serve)
 
 # This installs torch, which takes several GB, and downloads a model of 2.5 GiB.
 test-hf: $(VENV)/.hf
@@ -33,7 +33,19 @@ test-hf: $(VENV)/.hf
 test-llama: $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
 	PATH="$(CONDA_LLAMA)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
 
-test-all: test test-hf test-llama
+# This installs mlx-lm, and quantises the same model.
+test-mlx: $(VENV)/.mlx
+	"$(BIN)/pytest" tests/mlx
+
+# This starts the servers of all three engines on loopback, with tiny models.
+test-serve: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
+	"$(BIN)/pytest" tests/serve
+
+test-all: test test-hf test-llama test-mlx test-serve
+
+# `test-serve` soaks only llama-server.
+soak: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
+	MOEPLACE_SOAK="llama mlx transformers" "$(BIN)/pytest" -s tests/serve/test_soak.py
 
 # It needs a GPU, but no network once the environment is there.
 gpu-check: $(VENV)/.hf
@@ -43,7 +55,7 @@ bench: $(VENV)/.hf
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
-lint: $(VENV)/.hf $(VENV)/.llama
+lint: $(VENV)/.hf $(VENV)/.llama $(VENV)/.mlx $(VENV)/.serve
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	"$(BIN)/ruff" format --check
@@ -64,6 +76,10 @@ $(VENV)/.built: pyproject.toml $(RUST)
 $(VENV)/.hf: $(VENV)/.built
 	"$(BIN)/maturin" develop --quiet --release --extras hf
 	"$(BIN)/pip" install accelerate
+	touch $@
+
+$(VENV)/.mlx $(VENV)/.serve: $(VENV)/.%: $(VENV)/.built
+	"$(BIN)/maturin" develop --quiet --release --extras $*
 	touch $@
 
 $(VENV)/.llama: pyproject.toml | $(VENV)/.built

@@ -11,8 +11,9 @@ from moeplace.cli import build_parser
 from support import ROOT, examples, run_examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The examples of these need an engine, so tests/hf and tests/llama run them.
-RUNNABLE = [page for page in PAGES if examples(page) and page.stem not in ("running", "llama")]
+# The tests of each engine run the examples of these.
+NEED_ENGINES = ("running", "llama", "mlx")
+RUNNABLE = [page for page in PAGES if examples(page) and page.stem not in NEED_ENGINES]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

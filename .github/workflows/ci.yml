@@ -62,7 +62,13 @@ jobs:
         run: |
           wheel=$(echo dist/*.whl)
           python -m pip install "${wheel}[dev]"
-          python -m pytest --ignore tests/hf --ignore tests/llama
+          python -m pytest --ignore=tests/{engines,hf,llama,mlx,serve}
+      - name: Test the MLX back end on Metal
+        if: runner.os == 'macOS'
+        run: |
+          wheel=$(echo dist/*.whl)
+          python -m pip install "${wheel}[mlx]"
+          python -m pytest tests/mlx
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.target }}

@@ -15,7 +15,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--memory", metavar="SIZE", help="for all weights in host memory; by default as planned")
     add("--policy", metavar="NAME", default="predictive", help="predictive, lru or lfu")
     add("--state", metavar="FILE", help="start warm from it, and save what is learned there")
-    add("--stats", metavar="FILE", help="keep the cache's counters in it, as JSON")
+    add(
+        "--stats",
+        metavar="FILE",
+        help="keep the cache's counters in it, as JSON, or for Prometheus if it ends in .prom",
+    )
     add("--record", metavar="FILE", help="write the routing to it, for `simulate`")
     add("--no-look-ahead", action="store_true", help="never prefetch on the next router's guess")
     add(

@@ -16,7 +16,7 @@ use crate::signals;
 
 /// How soon it notices that the program is about to end.
 const TICK: Duration = Duration::from_millis(25);
-const STATS_INTERVAL: Duration = Duration::from_secs(1);
+const STATS_INTERVAL: Duration = Duration::from_millis(200);
 /// The state and the trace are large, so their interval doubles from the first to the second.
 const SAVE_INTERVALS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 /// Saving takes at most one part in this many of the time, however long the trace grows.
@@ -98,7 +98,12 @@ impl Files {
     fn write_stats(&mut self) {
         let model = Arc::clone(&self.model);
         let Some(path) = &model.settings.stats else { return };
-        let stats = format!("{}\n", serde_json::Value::from(lock(&model.cache).stats().named()));
+        let stats = lock(&model.cache).stats();
+        let stats = if path.extension().is_some_and(|ending| ending == "prom") {
+            stats.metrics()
+        } else {
+            format!("{}\n", serde_json::Value::from(stats.named()))
+        };
         if stats != self.stats && self.write(path, Ok(stats.clone().into_bytes())) {
             self.stats = stats;
         }

@@ -1,0 +1,121 @@
+"""`transformers serve`, with its model from `moeplace.hf`.
+
+It loads the model in a process that it spawns, to which it sends the classes below by name.
+"""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import typer
+from transformers.cli import serve
+from transformers.cli.serving import model_manager, server
+
+import moeplace
+from moeplace.hf.observing import cache_of
+from moeplace.hf.tokenizing import load_tokenizer
+from moeplace.serving import api_key
+from moeplace.serving.worker import Job, Reporter, fail, say
+
+_build_server = server.build_server
+
+
+class Loader(model_manager.ModelLoader):
+    """Whatever the model is called, its files are those that `serve` found or downloaded."""
+
+    def _validate_args(self) -> None:
+        super()._validate_args()
+        if self.quantization is not None:
+            raise ValueError(
+                "--quantization is not supported: serve a GGUF or an MLX model instead"
+            )
+
+    def load_config(self, model_id: str) -> Any:
+        return super().load_config(Job.from_environment().path)
+
+    def load_processor(self, model_id: str) -> Any:
+        path = Job.from_environment().path
+        # transformers would make up a tokenizer with no words, for a model that has none.
+        load_tokenizer(path)
+        return super().load_processor(path)
+
+    def _load_model(self, *_: Any, **__: Any) -> Any:
+        job = Job.from_environment()
+        reporter = Reporter(job)
+        device = f"cuda:{self.device}" if isinstance(self.device, int) else self.device
+        model = moeplace.hf.load(
+            job.path,
+            memory=job.memory,
+            device=None if device == "auto" else device,
+            dtype=self.dtype,
+            policy=job.policy,
+            state=job.state,
+        )
+        if self.attn_implementation is not None:
+            model.set_attn_implementation(self.attn_implementation)
+        reporter.start(cache_of(model))
+        return model
+
+
+class _OneModel(model_manager.ModelManager):
+    """As llama-server does, it answers to any name."""
+
+    def get_engine(self, model: str | None) -> Any:
+        return super().get_engine(None)
+
+    def shutdown(self) -> None:
+        for engine in self.engines.values():
+            if engine.is_dead:
+                say(engine.fatal_error)
+        super().shutdown()
+
+
+class _RequireKey:
+    """ASGI middleware."""
+
+    def __init__(self, app: Any) -> None:
+        self._app, self._key = app, os.environ.get(api_key.VARIABLE)
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from starlette.responses import Response
+
+        app = self._app
+        if scope["type"] != "lifespan":
+            sent = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
+            if not api_key.admits(self._key, scope.get("method", ""), scope["path"], sent):
+                app = Response(api_key.REFUSAL, 401, media_type="application/json")
+        await app(scope, receive, send)
+
+
+def _build_guarded_server(*args: Any, **keywords: Any) -> Any:
+    app = _build_server(*args, **keywords)
+    app.add_middleware(_RequireKey)
+    return app
+
+
+class Serve(serve.Serve):
+    def run(self, *args: Any, **keywords: Any) -> None:
+        """With `--api-server-count`, this runs in several processes."""
+        vars(server)["build_server"] = _build_guarded_server
+        vars(model_manager)["ModelManager"] = _OneModel
+        try:
+            super().run(*args, **keywords)
+        except RuntimeError as error:
+            if "An engine died" not in str(error):
+                raise
+            # `_OneModel` has said why.
+            sys.exit(1)
+
+
+def main() -> None:
+    vars(model_manager)["ModelLoader"] = Loader
+    # An orderly exit waits for the model's process, which has its state to save.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command()(Serve)
+    try:
+        app(prog_name="transformers serve", standalone_mode=False)
+    except Exception as error:
+        cause = error.format_message() if hasattr(error, "format_message") else str(error)
+        fail(cause.removeprefix("ValueError: ") or error)

@@ -1,0 +1,25 @@
+"""Waiting for other processes."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def eventually(get, patience=120):
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if value := get():
+                return value
+        time.sleep(0.05)
+    raise TimeoutError(get)
+
+
+def are_gone(processes):
+    def is_gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(is_gone, processes))

@@ -1,0 +1,142 @@
+"""What `serve` and `chat` refuse or supervise. A script stands in for llama-server."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from models import write_family, write_gguf
+from moeplace import extras
+from processes import are_gone, eventually
+from servers import free_port, serving
+
+KEY = "sk-secret"
+# It is healthy at once, checks no key, and has a child that ignores SIGTERM.
+ENGINE = f"""#!{sys.executable}
+import http.server, json, os, signal, subprocess, sys
+with open(sys.argv[0] + ".json", "w") as file:
+    json.dump([sys.argv[1:], dict(os.environ)], file)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+subprocess.Popen(["sleep", "300"])
+signal.signal(signal.SIGTERM, signal.SIG_DFL)
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+    do_POST = do_GET
+port = int(sys.argv[sys.argv.index("--port") + 1])
+http.server.HTTPServer(("127.0.0.1", port), Handler).serve_forever()
+"""
+needs_plugin = pytest.mark.skipif(sys.platform != "linux", reason="the plug-in is for Linux")
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("MOEPLACE_API_KEY", raising=False)
+    write_gguf(tmp_path / "m.gguf", layers=2)
+    (tmp_path / "engine").write_text(ENGINE)
+    (tmp_path / "engine").chmod(0o755)
+
+
+def refusal(command, line):
+    status, out, error = command(line)
+    assert (status, out, error.count("\n")) == (2, "", 1), error
+    assert KEY not in error
+    return error
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("serve m.gguf --port 70000", "--port must be 0 to 65535"),
+        ("serve m.gguf --port 0 --api-key ''", "--api-key is empty"),
+        (f"serve m.gguf --port 0 --api-key {KEY},b", "without spaces, commas"),
+        (f"serve m.gguf --port 0 -- --api-key {KEY}", "set MOEPLACE_API_KEY"),
+        (f"serve m.gguf --port 0 -- --api_key={KEY}", "set MOEPLACE_API_KEY"),
+        ("serve m.gguf --port 0 -- --host 0.0.0.0", "give it before the --"),
+        ("serve m.gguf --port 0 --memory lots", "--memory"),
+        ("serve m.gguf --port 0 --gateway 127.0.0.1", "must be a URL"),
+        ("serve m.gguf --port 0 --gateway http://127.0.0.1:x", "--gateway"),
+        (f"serve m.gguf --port 0 --gateway http://a:{KEY}@127.0.0.1", "takes no password"),
+        ("serve m.gguf --port 0 --worker-url http://127.0.0.1", "only with --gateway"),
+        ("serve m.gguf --port 0 --engine mlx", "it is a GGUF file"),
+        ("serve absent.gguf --port 0", "absent.gguf"),
+        ("chat absent.gguf", "absent.gguf"),
+        ("chat m.gguf --temperature -1", "--temperature must be"),
+        ("chat m.gguf --max-new-tokens 0", "--max-new-tokens"),
+    ],
+)
+def test_bad_input(command, line, cause):
+    assert cause in refusal(command, line)
+
+
+@pytest.mark.parametrize("flags", ["--port", "--port 0 --metrics-port"])
+def test_a_taken_port(command, flags):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        error = refusal(command, f"serve m.gguf {flags} {port}")
+    assert f"port {port} is already in use: give another with {flags.split()[-1]}" in error
+
+
+def test_a_gateway_that_is_down_or_is_none(command):
+    line = "serve m.gguf --port 0 --gateway "
+    assert "cannot be reached" in refusal(command, f"{line}http://127.0.0.1:{free_port()}")
+    for status, cause in {200: "not an SMG", 401: "MOEPLACE_GATEWAY_KEY", 500: "with 500"}.items():
+        with serving(lambda *_, status=status: (status, {}, b"a\npage")) as url:
+            assert cause in refusal(command, line + url)
+
+
+@needs_plugin
+def test_a_missing_engine_gets_the_command_that_installs_it(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    (tmp_path / "m").mkdir()
+    write_family(tmp_path / "m")
+    assert "conda install -c conda-forge llama.cpp" in refusal(command, "chat m.gguf")
+    assert "pip install 'moeplace[serve]'" in refusal(command, "chat m")
+    assert "pip install 'moeplace[mlx]'" in refusal(command, "chat m --engine mlx")
+
+
+@needs_plugin
+def test_an_engine_that_ignores_the_key_is_stopped(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEPLACE_API_KEY", KEY)
+    line = "serve m.gguf --port 0 --llama-server ./engine -- --chat-template '$(a); b'"
+    assert "does not enforce the API key" in refusal(command, line)
+    words, environment = json.loads((tmp_path / "engine.json").read_bytes())
+    assert "$(a); b" in words
+    assert (KEY in str(words), environment["LLAMA_API_KEY"]) == (False, KEY)
+
+
+@needs_plugin
+def test_an_open_address_without_a_key_gets_a_warning(command):
+    for flags, is_warned in {"": True, f"--api-key {KEY}": False}.items():
+        # The model is missing, so nothing is served there.
+        _, _, error = command(f"serve absent.gguf --port 0 --host 0.0.0.0 {flags}")
+        assert ("there is no API key" in error) == is_warned
+
+
+@needs_plugin
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"])
+def test_no_child_outlives_it(tmp_path, ending):
+    line = ["-m", "moeplace", "serve", "m.gguf", "--port", "0", "--llama-server", "./engine"]
+    (scratch := tmp_path / "tmp").mkdir()
+    with subprocess.Popen(
+        [sys.executable, *line],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as process:
+        assert b"at http://127.0.0.1:" in process.stdout.readline()
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.Signals[ending])
+        assert process.wait(60) == (-9 if ending == "SIGKILL" else 0)
+    assert len(children) == 3
+    assert eventually(lambda: are_gone(children), patience=30)
+    assert not list(scratch.iterdir())
