@@ -185,7 +185,7 @@ def test_a_trace_with_a_column_of_hits_is_not_taken_for_counts(balance):
 
 @pytest.mark.parametrize(
     ("header", "delimiter"),
-    [("layer,e0,e1", ","), ("layer e0 e1", " "), ("# layer,top1,top2", " ")],
+    [("layer,e0,e1", ","), ("[INFO] go\nlayer e0 e1", " "), ("# layer,top1,top2", " ")],
 )
 def test_a_trace_in_text_is_not_taken_for_counts(balance, header, delimiter):
     ids = np.random.default_rng(0).random((9, 3, 16)).argsort()[..., :2]

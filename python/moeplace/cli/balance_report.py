@@ -52,7 +52,7 @@ def print_report(report: dict[str, Any], previous: str | None) -> None:
     table = Table("layout", *columns.values(), "slots moved", box=box.SIMPLE_HEAD)
     moved = f"{report['moves']:,} ({report['moved_fraction']:.1%})"
     for side, name, moves in [
-        ("before", "before" if previous else "before (the engines' default)", ""),
+        ("before", "before" if previous else "before (in order)", ""),
         ("after", "after", moved),
     ]:
         table.add_row(name, *(f"{report[side][key]:.3f}" for key in columns), moves)

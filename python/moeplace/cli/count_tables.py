@@ -26,6 +26,8 @@ _COLUMNS = {
     r"|freq(uency)?|n|total|usage",
     "token": r"tok(en)?(id|idx|index|pos)?|pos(ition)?",
 }
+# A log line above a table may start with a bracket too.
+_JSON = re.compile(r'\s*(\{\s*"|\[\s*[\[{])')
 _DELIMITERS = ";\t|, "
 # A spreadsheet's error, such as #DIV/0!, is no comment.
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)|```")
@@ -62,8 +64,10 @@ def from_array(values: Any, layers: list[int] | None = None) -> Counts:
 
 def looks_like_counts(start: str, num_experts: int | None) -> bool:
     """Whether a file that begins with this text may be a table of counts, and not a trace."""
-    if start.lstrip().startswith(("{", "[")):
+    if _JSON.match(start):
         keys = re.findall(r'"([^"]{1,40})"\s*:', start)
+        if "routed_experts" in keys:
+            return False
         is_by_layer = all(re.fullmatch(r"(layer_?)?\d+", key) for key in keys)
         return is_by_layer or bool(set(keys) & set(_KEYS)) or _is_long(_find_columns(keys))
     return _find_table(start.splitlines(), num_experts) is not None
@@ -71,7 +75,7 @@ def looks_like_counts(start: str, num_experts: int | None) -> bool:
 
 def parse(text: str, num_experts: int | None) -> Counts | None:
     """None if it turns out to be a trace."""
-    if text.lstrip().startswith(("{", "[")):
+    if _JSON.match(text):
         return _from_json(text, num_experts)
     lines = text.splitlines()
     if not (found := _find_table(lines, num_experts)):
