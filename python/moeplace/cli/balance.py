@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     after = solve(previous, MoEExecMode.Refresh)
     start = layout_files.default_layout(layers, experts, slots) if previous is None else previous
-    is_used = counts.values.any(axis=(0, 2))
+    is_used = counts.is_used
     layer_moves = _count_moves(start, after.physical_to_logical, gpus) * is_used
     report = {
         "loads": arguments.loads,

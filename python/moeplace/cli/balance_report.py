@@ -16,7 +16,7 @@ from moeplace.cli.count_tables import Counts
 
 def figures(layout: ExpertLayout, counts: Counts, gpus: int) -> dict[str, Any]:
     """Layers without any load, such as dense ones, are left out of the means."""
-    is_used = counts.values.any(axis=(0, 2))
+    is_used = counts.is_used
     balance = layout.balance[is_used] if is_used.any() else layout.balance
     by_step = None
     if len(counts.values) > 1 and is_used.any():
@@ -70,7 +70,7 @@ def draw(report: dict[str, Any], counts: Counts, title: str, path: str) -> None:
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    is_used = counts.values.any(axis=(0, 2))
+    is_used = counts.is_used
     layers = np.array(counts.layers or range(len(is_used)))[is_used]
     for side, style in [("before", "s--"), ("after", ".-")]:
         balance = np.array(report[side]["layer_balance"])[is_used]

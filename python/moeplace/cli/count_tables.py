@@ -49,6 +49,11 @@ class Counts:
     model_layers: int | None = None
     """How many layers the model has, dense ones included, if the file says."""
 
+    @property
+    def is_used(self) -> NDArray[np.bool_]:
+        """By layer, whether it has any load. A dense layer has none."""
+        return np.asarray(self.values.any(axis=(0, 2)))
+
 
 def from_array(values: Any, layers: list[int] | None = None) -> Counts:
     try:

@@ -38,7 +38,7 @@ def write_layout(path: str, runtime: RuntimeType, rows: NDArray[Any], counts: Co
         )
     by_layer = dict(zip(numbers, rows.tolist(), strict=True))
     if runtime == RuntimeType.Trtllm:
-        is_dense = ~counts.values.any(axis=(0, 2)) & counts.values.any()
+        is_dense = ~counts.is_used & counts.values.any()
         for at in np.flatnonzero(is_dense):
             del by_layer[numbers[at]]
         text = trtllm.format_config(by_layer, rows.shape[1])
@@ -57,7 +57,7 @@ def read_layout(path: str, counts: Counts) -> NDArray[np.int64]:
     with naming(path):
         by_layer = _parse(read_text(path))
         numbers = counts.layers or list(range(layers))
-        is_idle = ~counts.values.any(axis=(0, 2))
+        is_idle = ~counts.is_used
         if len(by_layer) == layers:
             numbers = sorted(by_layer) if not counts.layers or 0 in by_layer else numbers
         elif not counts.layers:

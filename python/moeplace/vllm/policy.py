@@ -11,7 +11,7 @@ from moeplace.balance_plugins import Balancer
 LOG = logging.getLogger("vllm.moeplace")
 
 
-class MoeplacePolicy(DefaultEplbPolicy):
+class MoeplacePolicy(DefaultEplbPolicy):  # type: ignore[misc]  # vLLM is not installed to lint.
     """Falls back on vLLM's own policy for what `balance_experts` refuses."""
 
     def __init__(self) -> None:

@@ -69,7 +69,7 @@ class Packing:
         """A GPU's second replica of an expert is swapped for the most similar share. If no GPU can
         take it, the slot goes to the heaviest share that this GPU lacks."""
         packing = self
-        for slot, gpu in enumerate(self.gpu_of):
+        for slot, gpu in enumerate(self.gpu_of.tolist()):
             row, shares = packing.row, packing.shares
             if row[slot] in row[self.cluster.slots_of_gpu(gpu).start : slot]:
                 _, near = packing.pairs(gpu)
