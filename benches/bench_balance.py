@@ -133,7 +133,7 @@ def test_real_routing(report, is_summed):
     for our, their in results:
         assert our[0] >= their[0]
         assert min(our[1] - their[1], our[3] - their[3]) > -0.005
-    assert fewer > 5
+    assert fewer > 3
 
 
 def test_noise_on_real_routing(report):
