@@ -1,4 +1,4 @@
-//! All tensors of a checkpoint's files, by name.
+//! Merges the headers of a checkpoint's shards into one list of tensors, and validates it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
@@ -13,7 +13,7 @@ use super::tensor::Tensor;
 use crate::model::{Doubt, Fault, Hints, Warning, fail, listed};
 
 pub(super) struct Catalog {
-    /// Sorted by name; no two have the same.
+    /// Sorted by name. Names are unique.
     pub tensors: Vec<Tensor>,
     pub hints: Hints,
     pub is_gguf: bool,
@@ -26,8 +26,9 @@ impl Catalog {
             |path: &&Path| Shard::index(path).map(|(shard, header)| (Arc::new(shard), header));
         let mut paths: Vec<&Path> = files.shards.iter().map(AsRef::as_ref).collect();
         let mut read = paths.iter().map(index).collect::<Result<Vec<_>, _>>()?;
-        // Files that are numbered alike but have the same tensors are versions, not shards.
-        if let Some(given) = files.guessed_from {
+        // Files whose names differ only in a number, but which hold the same tensors, are versions
+        // of a model rather than its shards. Keep only the requested one.
+        if let Some(given) = files.requested_shard {
             let own: HashSet<_> = read[given].1.tensors.iter().map(|tensor| &tensor.name).collect();
             let all = read.iter().flat_map(|(_, header)| &header.tensors);
             if all.filter(|tensor| own.contains(&tensor.name)).count() > own.len() {
@@ -42,8 +43,9 @@ impl Catalog {
         Ok((catalog, shards))
     }
 
-    /// Checks the `index` against the tensors of the files at `paths`. A model runs without its MTP
-    /// layers and its encoders, which people often leave out, so their absence is only a warning.
+    /// Checks the `index` against the tensors of the files at `paths`. A model runs without its
+    /// multi-token prediction (MTP) layers and its image or audio encoders, which people often
+    /// leave out, so their absence is only a warning.
     pub fn check_index(&mut self, index: &Index, paths: &[&Path]) -> Result<(), Fault> {
         let mut places = HashMap::new();
         for Tensor { name, shard, .. } in &self.tensors {
@@ -78,7 +80,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// Joins the `headers` of the files at `paths`. GGUF files bring hints of their own.
+    /// Merges the `headers` of the files at `paths`. GGUF files carry their own hints in their
+    /// metadata, so `config_hints` is called only for safetensors.
     pub fn merge(
         paths: &[&Path],
         headers: Vec<Header>,

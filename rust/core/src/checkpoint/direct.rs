@@ -1,9 +1,10 @@
-//! Reading past the page cache, into memory of any alignment.
+//! Direct I/O (`O_DIRECT`), which bypasses the page cache, into a target buffer of any alignment.
 //!
-//! A direct read needs its file offset, length and address to be multiples of the device's block,
-//! and tensors are not aligned that way. So the drive fills the whole pages of the target, and the
-//! odd bytes at both ends go through a small buffer. If the target starts at the same place within
-//! a block as its bytes do in the file, they land where they belong. Otherwise they are moved up.
+//! A direct read needs its file offset, length and address to be multiples of the device's block
+//! size, and tensors are not aligned that way. So the drive fills the whole pages of the target,
+//! and the remaining bytes at both ends go through a small bounce buffer. If the target's address
+//! and the file offset are equal modulo the block size, the whole pages are read in place.
+//! Otherwise they are shifted into place afterwards.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
@@ -11,30 +12,31 @@ use std::ops::Range;
 
 use nix::sys::uio::preadv;
 
-/// A page of memory, and the largest block that devices have.
+/// The size of a memory page, which is also the largest block size of a device.
 pub(crate) const PAGE: usize = 4096;
-/// The block of most devices.
+/// The block size of most devices.
 pub(crate) const SMALL_BLOCK: usize = 512;
 
-/// Room for the bytes before and after a target's whole pages.
+/// Aligned space for the bytes before and after a target's whole pages.
 #[repr(align(4096))]
-pub(super) struct Ends([u8; 3 * PAGE]);
+pub(super) struct BounceBuffer([u8; 3 * PAGE]);
 
-impl Default for Ends {
+impl Default for BounceBuffer {
     fn default() -> Self {
         Self([0; _])
     }
 }
 
-/// A read as a head, a body of whole pages in the target, and a tail.
+/// A read split in three: a head, a body of whole pages in the target, and a tail.
 #[derive(Clone, Copy)]
 pub(super) struct Split {
-    /// Where in the file it starts, which is `lead` bytes early.
+    /// The block-aligned file offset of the read: `lead` bytes before the first wanted byte.
     pub start: u64,
     lead: usize,
     block: usize,
-    /// Where in the target the body is read to, and how many of the target's bytes come before it.
+    /// The offset in the target that the body is read to.
     first_page: usize,
+    /// How many wanted bytes precede the body. This is the body's final offset in the target.
     head: usize,
     body: usize,
 }
@@ -48,15 +50,19 @@ impl Split {
         Self { start: offset - lead as u64, lead, block, first_page, head, body }
     }
 
-    /// One whose body needs no moving, if the `target` allows that.
+    /// A split whose body needs no shifting, if the alignment of `target` allows one.
     pub fn in_place(offset: u64, target: &Range<usize>) -> Option<Self> {
         let shift = target.start.wrapping_sub(offset as usize);
         let block = [PAGE, SMALL_BLOCK].into_iter().find(|&block| shift.is_multiple_of(block))?;
         Some(Self::new(offset, target, block))
     }
 
-    pub fn pieces<'a>(self, out: &'a mut [u8], ends: &'a mut Ends) -> [IoSliceMut<'a>; 3] {
-        let (head_room, tail_room) = ends.0.split_at_mut(2 * PAGE);
+    pub fn pieces<'a>(
+        self,
+        out: &'a mut [u8],
+        bounce: &'a mut BounceBuffer,
+    ) -> [IoSliceMut<'a>; 3] {
+        let (head_room, tail_room) = bounce.0.split_at_mut(2 * PAGE);
         let tail = out.len() - self.head - self.body;
         [
             &mut head_room[..(self.lead + self.head).next_multiple_of(self.block)],
@@ -66,8 +72,9 @@ impl Split {
         .map(IoSliceMut::new)
     }
 
-    /// Puts the pieces together, if the read's `bytes` were enough. A file's last block may be short.
-    pub fn finish(self, bytes: usize, out: &mut [u8], ends: &Ends) -> bool {
+    /// Assembles the three pieces in `out`. Returns false if the read got too few `bytes`. It may
+    /// get fewer than it asked for and still succeed, because a file's last block may be partial.
+    pub fn finish(self, bytes: usize, out: &mut [u8], bounce: &BounceBuffer) -> bool {
         let Self { lead, first_page, head, body, .. } = self;
         if bytes < lead + out.len() {
             return false;
@@ -75,20 +82,20 @@ impl Split {
         if head != first_page {
             out.copy_within(first_page..first_page + body, head);
         }
-        out[..head].copy_from_slice(&ends.0[lead..][..head]);
+        out[..head].copy_from_slice(&bounce.0[lead..][..head]);
         let tail = &mut out[head + body..];
-        tail.copy_from_slice(&ends.0[2 * PAGE..][..tail.len()]);
+        tail.copy_from_slice(&bounce.0[2 * PAGE..][..tail.len()]);
         true
     }
 }
 
 /// Fills `out` from a `file` that was opened for direct reads.
 pub(super) fn read(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let (target, mut ends) =
-        (out.as_ptr().addr()..out.as_ptr().addr() + out.len(), Ends::default());
+    let (target, mut bounce) =
+        (out.as_ptr().addr()..out.as_ptr().addr() + out.len(), BounceBuffer::default());
     let mut attempt = |split: Split| {
-        let bytes = preadv(file, &mut split.pieces(out, &mut ends), split.start as i64)?;
-        split.finish(bytes, out, &ends).then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+        let bytes = preadv(file, &mut split.pieces(out, &mut bounce), split.start as i64)?;
+        split.finish(bytes, out, &bounce).then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
     };
     match Split::in_place(offset, &target) {
         // Not every device has small blocks.
@@ -113,9 +120,9 @@ mod tests {
         // The arithmetic is the same on a file system that has no direct reads.
         let direct = open.or_else(|_| file.reopen()).unwrap();
         for _ in 0..3000 {
-            let mut round = |most: usize| {
+            let mut round = |max: usize| {
                 let grain = rng.choice([1, SMALL_BLOCK, PAGE]).unwrap();
-                rng.usize(..=most) / grain * grain
+                rng.usize(..=max) / grain * grain
             };
             let offset = round(bytes.len() - 1);
             let len = (bytes.len() - offset - round(bytes.len() - offset)).max(1);

@@ -1,4 +1,4 @@
-//! Why a checkpoint cannot be read.
+//! The error for a checkpoint that cannot be read.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ impl CheckpointError {
         Self { path: path.to_owned(), cause: cause.to_string(), is_dense: false }
     }
 
-    /// Whether the model is sound, but has no routed experts.
+    /// Whether the files are valid, but hold a dense model, which has no routed experts.
     pub fn is_dense(&self) -> bool {
         self.is_dense
     }

@@ -1,4 +1,4 @@
-//! Which of a folder's files make its checkpoint, by their names alone.
+//! Chooses the files that make up a checkpoint, from their names alone.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -10,11 +10,14 @@ use super::naming::without_digits;
 use crate::model::{Fault, fail, listed};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
-/// Files that start like this come with a model. Hidden ones include macOS's `._name` copies.
-const COMPANIONS: [&str; 7] = [".", "adapter", "imatrix", "mtp-", "mtp.", "optimizer", "training"];
+/// Prefixes of files that accompany a model but are not its weights. The dot matches hidden files,
+/// such as macOS's `._name` copies.
+const COMPANION_PREFIXES: [&str; 7] =
+    [".", "adapter", "imatrix", "mtp-", "mtp.", "optimizer", "training"];
 
-/// Of the files of a `model` that is elsewhere, the names of its index, or else of all its shards.
-/// A `tag` such as `Q4_K_M` chooses among GGUF files, which may then be in sub-folders.
+/// Chooses among the file `names` of a remote `model`. Returns the name of its index file or, if it
+/// has none, the names of all its shards. A `tag` such as `Q4_K_M` selects among GGUF files, which
+/// may then be in sub-folders.
 pub fn choose_files(
     model: &Path,
     mut names: BTreeSet<String>,
@@ -31,8 +34,8 @@ pub fn choose_files(
     } else if names.iter().any(|name| !name.contains('/') && is_weights(name)) {
         names.retain(|name| !name.contains('/'));
     }
-    let entry = entry_among(names.clone()).in_file(model)?;
-    let shards = split_names(&entry).unwrap_or_else(|| fellow_shards(&entry, &names));
+    let entry = find_entry_file(names.clone()).in_file(model)?;
+    let shards = shard_names(&entry).unwrap_or_else(|| sibling_shards(&entry, &names));
     Ok(if shards.is_empty() { vec![entry] } else { shards })
 }
 
@@ -41,7 +44,7 @@ fn is_weights(name: &str) -> bool {
         && ["safetensors", "gguf"].iter().any(|end| has_extension(name.as_ref(), end))
 }
 
-/// The `names` that have this `tag` as a word of their own: `F16` is not `BF16`.
+/// The `names` that contain `tag` as a whole word, so that `F16` does not match `BF16`.
 fn tagged<'a>(names: impl Iterator<Item = &'a String>, tag: &str) -> BTreeSet<String> {
     let words = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
     names.filter(|name| words(name).contains(&words(tag))).cloned().collect()
@@ -51,14 +54,14 @@ fn is_companion(name: &str) -> bool {
     let own = name.rsplit('/').next().unwrap_or(name);
     own.contains("mmproj")
         || own.ends_with("imatrix.gguf") && !own.contains('Q')
-        || COMPANIONS.iter().any(|start| own.starts_with(start))
+        || COMPANION_PREFIXES.iter().any(|start| own.starts_with(start))
 }
 
 /// One name for each checkpoint whose files have this `ending`.
 fn first_shards<'a>(names: &'a BTreeSet<String>, ending: &str) -> Vec<&'a String> {
     let is_one = |name: &&String| !is_companion(name) && name.to_lowercase().ends_with(ending);
     let mut models: Vec<_> = names.iter().filter(is_one).collect();
-    models.dedup_by_key(|name| match split_parts(name) {
+    models.dedup_by_key(|name| match parse_shard_name(name) {
         Some((stem, count, _)) => (stem.to_owned(), count),
         None if ending == ".safetensors" => (without_digits(name), 0),
         None => (name.clone(), 0),
@@ -66,9 +69,10 @@ fn first_shards<'a>(names: &'a BTreeSet<String>, ending: &str) -> Vec<&'a String
     models
 }
 
-/// The one file that stands for the checkpoint among these `names`.
+/// The file to open the checkpoint by: its index, its only file or its first shard. Fails unless
+/// `names` hold exactly one checkpoint.
 #[allow(clippy::needless_pass_by_value, reason = "it is made for and_then")]
-pub(super) fn entry_among(names: BTreeSet<String>) -> Result<String, Fault> {
+pub(super) fn find_entry_file(names: BTreeSet<String>) -> Result<String, Fault> {
     if let Some(usual) = [INDEX, "model.safetensors"].iter().find(|&&name| names.contains(name)) {
         return Ok((*usual).to_owned());
     }
@@ -88,8 +92,9 @@ pub(super) fn entry_among(names: BTreeSet<String>) -> Result<String, Fault> {
     }
 }
 
-/// If `name` is of safetensors and others differ from it only in their numbers: all of them.
-pub(super) fn fellow_shards(name: &str, names: &BTreeSet<String>) -> Vec<String> {
+/// All safetensors files whose names differ from `name` only in their numbers, `name` included.
+/// Empty if there is no other.
+pub(super) fn sibling_shards(name: &str, names: &BTreeSet<String>) -> Vec<String> {
     let pattern = without_digits(name);
     let alike: Vec<_> =
         names.iter().filter(|other| without_digits(other) == pattern).cloned().collect();
@@ -101,7 +106,7 @@ pub(super) fn has_extension(path: &Path, extension: &str) -> bool {
 }
 
 /// The stem, count and extension of a name like `stem-00002-of-00005.gguf`.
-fn split_parts(name: &str) -> Option<(&str, u16, &str)> {
+fn parse_shard_name(name: &str) -> Option<(&str, u16, &str)> {
     let (rest, extension) = name.rsplit_once('.')?;
     let (rest, count) = rest.rsplit_once("-of-")?;
     let (stem, number) = rest.rsplit_once('-')?;
@@ -112,9 +117,9 @@ fn split_parts(name: &str) -> Option<(&str, u16, &str)> {
     Some((stem, count, extension))
 }
 
-/// The names of all shards, if `name` is that of one.
-pub(super) fn split_names(name: &str) -> Option<Vec<String>> {
-    let (stem, count, extension) = split_parts(name)?;
+/// The names of all of a model's shards, if `name` is like `stem-00002-of-00005.gguf`.
+pub(super) fn shard_names(name: &str) -> Option<Vec<String>> {
+    let (stem, count, extension) = parse_shard_name(name)?;
     Some(
         (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.{extension}")).collect(),
     )

@@ -1,4 +1,4 @@
-//! A checkpoint whose headers have been read: what it holds, and where.
+//! [`Checkpoint`]: opening a model's files, and looking up its tensors and experts.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -14,25 +14,25 @@ use super::{ExpertId, Part, RequestError, RouterTensors, Tensor, experts, locate
 use crate::fork::PerProcess;
 use crate::model::ModelProfile;
 
-/// A model's files, indexed.
+/// A model whose headers have been read, so that any tensor or expert can be located.
 pub struct Checkpoint {
-    /// As it was given, but absolute.
+    /// The path that was opened, made absolute.
     path: PathBuf,
     entry: PathBuf,
     profile: ModelProfile,
     /// Sorted by name.
     tensors: Vec<Tensor>,
-    /// By MoE layer.
+    /// For each MoE layer, the parts (weights, scales and biases) of one expert.
     pub(super) layouts: Vec<Vec<Part>>,
     pub(super) part_order: Vec<String>,
     pub(super) cache: Arc<ShardCache>,
-    /// They start at the first read.
+    /// The reader threads, which start at the first read.
     pub(super) readers: PerProcess<Option<Arc<Readers>>>,
 }
 
 impl Checkpoint {
-    /// Indexes a folder, an index, or a safetensors or GGUF file with its fellow shards. `top_k`
-    /// stands in for what the files do not say.
+    /// Opens a folder, an index file, or a safetensors or GGUF file together with the model's other
+    /// shards. `top_k` is used only if the files do not state it.
     pub fn open(
         path: &Path,
         max_cached_shards: NonZeroUsize,
@@ -41,7 +41,8 @@ impl Checkpoint {
         Self::read_headers(path, &locate::Files::find(path)?, max_cached_shards, top_k)
     }
 
-    /// Indexes all `shards` of a GGUF model, in their order, whatever they are called. They stay open.
+    /// Opens the `shards` of a GGUF model, in the given order and whatever their names. The shard
+    /// cache is made large enough to keep all of them open.
     pub fn from_shards(shards: Vec<PathBuf>) -> Result<Self, CheckpointError> {
         let path = shards.first().cloned().unwrap_or_default();
         let count = NonZeroUsize::new(shards.len()).ok_or("there is no file").in_file(&path)?;
@@ -64,7 +65,8 @@ impl Checkpoint {
         Ok(Self { path, entry, profile, tensors, layouts, part_order, cache, readers })
     }
 
-    /// Puts the parts with these `names` first in every slot, in this order. The size of a slot stays.
+    /// Puts the parts with these `names` first in every slot, in this order. The slot size is
+    /// unchanged.
     pub fn with_part_order(mut self, names: &[String]) -> Result<Self, RequestError> {
         let is_known =
             |name: &&String| self.layouts.iter().flatten().any(|part| part.name == **name);
@@ -84,17 +86,18 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// What was opened.
+    /// The absolute path that was opened.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// What engines take for this model: its first GGUF file, or else its folder.
+    /// The path to give an engine for this model: its first GGUF file, or else its folder.
     pub fn entry(&self) -> &Path {
         &self.entry
     }
 
-    /// The tensors of its lookup tables, which are better left on disk.
+    /// The model's lookup tables: very large embeddings of which a token reads a few rows, so they
+    /// are better left on disk.
     pub fn lookup_tables(&self) -> impl Iterator<Item = &Tensor> {
         let is_lookup = experts::lookup_test(&self.tensors);
         self.tensors.iter().filter(move |tensor| is_lookup(tensor))
@@ -110,12 +113,12 @@ impl Checkpoint {
         &self.tensors
     }
 
-    /// The files that hold them.
+    /// The files that hold the tensors.
     pub fn shards(&self) -> impl Iterator<Item = &Path> {
         self.cache.shards.iter().map(|shard| shard.path.as_path())
     }
 
-    /// What the shard cache has counted.
+    /// The shard cache's counters.
     pub fn cache_stats(&self) -> CacheStats {
         self.cache.stats()
     }
@@ -125,8 +128,9 @@ impl Checkpoint {
         &self.layouts[id.layer]
     }
 
-    /// For each expert, layer by layer: how far into a page its slot must start, for a direct read of
-    /// its largest part to land in place. It is 0 where that would misalign the values.
+    /// For each expert, layer by layer: the offset within a page at which its slot must start, so
+    /// that a direct read of its largest part needs no shifting. It is 0 where that offset would
+    /// misalign the values.
     pub fn direct_leads(&self) -> impl Iterator<Item = i32> {
         let (layers, experts) = (self.layouts.len(), self.profile.num_experts);
         (0..layers * experts).map(move |key| {
@@ -144,7 +148,7 @@ impl Checkpoint {
         catalog::find(&self.tensors, name)
     }
 
-    /// An expert's parts, each with its tensor and the bytes of that which come before it.
+    /// An expert's parts, each with the tensor that holds it and its byte offset in that tensor.
     pub(crate) fn parts(&self, id: ExpertId) -> impl Iterator<Item = (&Part, &Tensor, u64)> {
         self.layout(id).iter().map(move |part| {
             let (tensor, skip) = part.locate(id.expert);
@@ -152,13 +156,14 @@ impl Checkpoint {
         })
     }
 
-    /// An MoE `layer`'s router, if it can be told from the other tensors.
+    /// An MoE `layer`'s router, if its tensors can be identified.
     pub(crate) fn router(&self, layer: usize) -> Option<RouterTensors<'_>> {
         let (_, expert, _) = self.parts(ExpertId { layer, expert: 0 }).next()?;
         RouterTensors::find(&self.tensors, expert, self.profile.num_experts)
     }
 
-    /// Which part of which MoE layer the tensor called `name` holds for all experts.
+    /// If the tensor called `name` stacks one part of all of a layer's experts, returns that MoE
+    /// layer and the index of the part.
     pub fn stacked_part(&self, name: &str) -> Option<(usize, usize)> {
         let holds = |part: &Part| part.is_stacked() && self.tensors[part.locate(0).0].name == name;
         let mut layers = self.layouts.iter().enumerate();

@@ -1,4 +1,4 @@
-//! Checks on which experts are asked for, before any file is touched.
+//! Validates the experts and slots that a caller asks for, before any file is read.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,8 @@ use super::error::CheckpointError;
 use crate::model::ModelProfile;
 use crate::placement::{Isa, PlacementError, Routing, filled};
 
-/// A request for something that the checkpoint or the caller's buffer lacks, or whose file failed.
+/// Why a request failed: it names something that the checkpoint or the caller's buffer lacks, or a
+/// file could not be read.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message explains its variant")]
 pub enum RequestError {
@@ -32,7 +33,7 @@ pub enum RequestError {
     Routing(#[from] PlacementError),
 }
 
-/// An expert that a checkpoint has.
+/// An MoE layer and an expert in it, both checked to be in range.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertId {
     pub(crate) layer: usize,
@@ -40,13 +41,13 @@ pub struct ExpertId {
 }
 
 impl ExpertId {
-    /// An `expert` of an MoE `layer`.
+    /// Checks that the model has this `expert` and this MoE `layer`.
     pub fn new(profile: &ModelProfile, layer: i128, expert: i128) -> Result<Self, RequestError> {
         let (layers, experts) = (profile.moe_layers.len(), profile.num_experts);
         Ok(Self {
-            layer: below(layer, layers)
+            layer: index_below(layer, layers)
                 .ok_or_else(|| RequestError::Layer { layer: layer.to_string(), layers })?,
-            expert: below(expert, experts).ok_or(RequestError::Expert { expert, experts })?,
+            expert: index_below(expert, experts).ok_or(RequestError::Expert { expert, experts })?,
         })
     }
 
@@ -72,7 +73,7 @@ impl ExpertId {
     }
 }
 
-/// Experts that a checkpoint has, each bound for a different slot that exists.
+/// Validated (expert, slot) pairs: each expert and each slot exists, and no slot appears twice.
 #[derive(Debug)]
 pub struct Loads(Vec<(ExpertId, usize)>);
 
@@ -95,7 +96,7 @@ impl Loads {
         let mut taken = HashSet::new();
         let load = |row: usize| {
             let [layer, expert, slot] = [0, 1, 2].map(|column| rows.ids().get(3 * row + column));
-            let slot = below(slot, slots).ok_or(RequestError::Slot { slot, slots })?;
+            let slot = index_below(slot, slots).ok_or(RequestError::Slot { slot, slots })?;
             if !taken.insert(slot) {
                 return Err(RequestError::SameSlot(slot));
             }
@@ -114,6 +115,6 @@ impl Loads {
     }
 }
 
-fn below(index: i128, len: usize) -> Option<usize> {
+fn index_below(index: i128, len: usize) -> Option<usize> {
     usize::try_from(index).ok().filter(|&index| index < len)
 }

@@ -1,4 +1,4 @@
-//! From the path that a user gives to the files of a checkpoint.
+//! Resolves the path that a user gives into the files of a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
@@ -8,31 +8,35 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::error::{CheckpointError, InFile};
-use super::file_names::{INDEX, entry_among, fellow_shards, has_extension, split_names};
+use super::file_names::{INDEX, find_entry_file, has_extension, shard_names, sibling_shards};
 use super::format::is_lfs_pointer;
 use super::shard::open_regular;
 use super::{json, naming};
 use crate::model::{Fault, Hints, fail};
 
-/// The files of a checkpoint. Links are not resolved: in a Hub cache they lead out of the folder.
+/// The files of a checkpoint. Symbolic links are not resolved, because in a Hugging Face Hub cache
+/// they point out of the folder.
 pub(super) struct Files {
     pub folder: PathBuf,
     pub shards: Vec<PathBuf>,
     pub index: Option<Index>,
-    /// If only their names say that the shards belong together: the one that was asked for.
-    pub guessed_from: Option<usize>,
+    /// The position in `shards` of the file that the user named. Set only if the others were added
+    /// because their names look similar, which may turn out to be wrong.
+    pub requested_shard: Option<usize>,
 }
 
+/// A safetensors index file, such as `model.safetensors.index.json`.
 #[derive(Deserialize)]
 pub(super) struct Index {
     #[serde(skip)]
     pub path: PathBuf,
-    /// By tensor name: its file, within the folder.
+    /// Maps a tensor's name to its file, relative to the folder.
     pub weight_map: HashMap<String, String>,
 }
 
 impl Index {
-    /// The names of its shards, each with whether the model runs without it.
+    /// The names of the shards, each with whether it is optional: whether the model runs without
+    /// it.
     pub fn shards(&self) -> Result<BTreeMap<&str, bool>, Fault> {
         let mut shards = BTreeMap::new();
         for (tensor, file) in &self.weight_map {
@@ -50,7 +54,7 @@ impl Index {
 
 impl Files {
     pub fn of(folder: PathBuf, shards: Vec<PathBuf>) -> Self {
-        Self { folder, shards, index: None, guessed_from: None }
+        Self { folder, shards, index: None, requested_shard: None }
     }
 
     /// Finds the checkpoint that `path` is, holds, or is a shard of.
@@ -60,9 +64,9 @@ impl Files {
             if let Some(snapshot) = snapshot_in(path) {
                 return Self::find(&snapshot);
             }
-            let entry = names_in(path).and_then(entry_among).in_file(path)?;
-            // A folder is one model, so versions in it are an error.
-            return Ok(Self { guessed_from: None, ..Self::find(&path.join(entry))? });
+            let entry = names_in(path).and_then(find_entry_file).in_file(path)?;
+            // A folder must hold one model, so several versions in it are an error.
+            return Ok(Self { requested_shard: None, ..Self::find(&path.join(entry))? });
         }
         let folder = path.parent().unwrap_or(path).to_owned();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -72,9 +76,9 @@ impl Files {
         if has_extension(path, "json") {
             return Self::from_index(folder, path).in_file(path);
         }
-        let names = match split_names(&name) {
+        let names = match shard_names(&name) {
             None if has_extension(path, "safetensors") => {
-                fellow_shards(&name, &names_in(&folder).unwrap_or_default())
+                sibling_shards(&name, &names_in(&folder).unwrap_or_default())
             }
             names => names.unwrap_or_default(),
         };
@@ -89,8 +93,8 @@ impl Files {
         }
         let given = names.iter().position(|other| *other == name);
         let shards = names.into_iter().map(|name| folder.join(name)).collect();
-        let guessed_from = given.filter(|_| split_names(&name).is_none());
-        Ok(Self { guessed_from, ..Self::of(folder, shards) })
+        let requested_shard = given.filter(|_| shard_names(&name).is_none());
+        Ok(Self { requested_shard, ..Self::of(folder, shards) })
     }
 
     fn from_index(folder: PathBuf, path: &Path) -> Result<Self, Fault> {
@@ -102,7 +106,7 @@ impl Files {
         Ok(Self { index: Some(index), ..Self::of(folder, shards) })
     }
 
-    /// What engines take for the model: its first GGUF file, or else its folder.
+    /// The path to give an engine for this model: its first GGUF file, or else its folder.
     pub fn entry(&self, is_gguf: bool) -> PathBuf {
         self.shards.first().filter(|_| is_gguf).unwrap_or(&self.folder).clone()
     }
@@ -117,9 +121,10 @@ impl Files {
     }
 }
 
-/// The configuration to estimate from, where `path` does not open as a checkpoint: itself, if it is
-/// one, or that of a folder whose weights are still to be downloaded.
-pub(super) fn bare_config(path: &Path) -> Option<PathBuf> {
+/// The configuration file to estimate sizes from, for a `path` that does not open as a checkpoint.
+/// That is `path` itself if it is one, or the `config.json` of a folder whose weights have not been
+/// downloaded.
+pub(super) fn config_without_weights(path: &Path) -> Option<PathBuf> {
     let is_index = path.to_string_lossy().ends_with(".index.json");
     if has_extension(path, "json") && !is_index {
         return Some(path.to_owned());
@@ -140,7 +145,7 @@ pub(super) fn bare_config(path: &Path) -> Option<PathBuf> {
     (config.exists() && !files.any(|file| has_weights(file.path()))).then_some(config)
 }
 
-/// The current snapshot, if `folder` is a model's in a Hub cache.
+/// The current snapshot, if `folder` is a model's folder in a Hub cache.
 fn snapshot_in(folder: &Path) -> Option<PathBuf> {
     let revision = fs::read_to_string(folder.join("refs/main")).ok()?;
     let revision = revision.trim();

@@ -1,4 +1,4 @@
-//! A model's exact profile, from its tensors.
+//! Computes a model's exact profile from the sizes of its tensors.
 
 use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
@@ -7,8 +7,8 @@ use crate::model::{
     Doubt, Fault, MOST_LAYERS, ModelProfile, Quantization, Storage, Warning, fail, listed,
 };
 
-/// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k`
-/// stands in for what the files do not say.
+/// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k` is
+/// used only if the files do not state it.
 pub(super) fn measure(
     catalog: &Catalog,
     top_k: Option<usize>,

@@ -1,15 +1,16 @@
-//! Any expert of a model, straight from its safetensors or GGUF files.
+//! Reads a model's experts directly from its safetensors or GGUF files.
 //!
-//! Opening reads only headers. After that, bytes come as views of mapped files or as bulk reads
-//! into slots; both open their shards through one LRU cache.
+//! Opening a checkpoint reads only the headers. Weights are then available as zero-copy views of
+//! memory-mapped files, or as copies into the caller's slots (buffers that hold one expert each).
+//! Both ways open their files, called shards, through one LRU cache.
 
 mod catalog;
 pub(crate) mod direct;
 mod error;
 mod experts;
 mod file_names;
-mod flights;
 mod format;
+mod in_flight;
 mod index;
 mod json;
 mod loads;

@@ -1,4 +1,4 @@
-//! A read into the caller's memory that is under way.
+//! A handle on a background read into the caller's memory.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,8 @@ impl PendingRead {
         self.progress.outcome().map(|outcome| outcome.map_err(Clone::clone))
     }
 
-    /// Waits for the outcome. A forked child has none to wait for, unless the read had ended.
+    /// Waits for the outcome. In a forked child, which has no reader threads, it returns `None`
+    /// unless the read had finished before the fork.
     pub fn wait(&self) -> Option<Result<(), CheckpointError>> {
         while self.readers.are_here() && self.progress.outcome().is_none() {
             self.readers.waiter(&self.progress).wait(Duration::from_secs(3600));

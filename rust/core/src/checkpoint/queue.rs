@@ -1,4 +1,5 @@
-//! The reads that are waiting or running, and the order in which they may start.
+//! The priority queue of background reads. It decides which read starts next, and never lets two
+//! reads write to the same memory at once.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,41 +14,44 @@ pub(crate) trait Source: Send + Sync {
     /// Fills all of `out`, or fails.
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), CheckpointError>;
 
-    /// The file, if it is open for direct reads already. It stays open while this lives.
+    /// The file descriptor, if the file is already open for direct reads. It stays valid as long as
+    /// this source lives.
     fn direct_file(&self) -> Option<RawFd> {
         None
     }
 
-    /// Whether what was just read from [`Self::direct_file`] is of the right version.
+    /// Whether the file is unchanged since its header was read. Ask after each read from
+    /// [`Self::direct_file`].
     fn is_unchanged(&self) -> bool {
         false
     }
 }
 
-/// A range of a file, and where it goes.
+/// A range of a file, and the memory to copy it to.
 pub(crate) struct Transfer {
     pub source: Arc<dyn Source>,
     pub offset: u64,
-    /// Addresses, whose provenance is exposed.
+    /// The destination, as a range of addresses whose pointer provenance has been exposed.
     pub target: Range<usize>,
 }
 
-/// Reads of one priority all start before any of the next.
+/// How urgent a read is, most urgent first. Reads of one priority all start before any of the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
-    /// Someone waits for it, or soon will.
+    /// The caller is waiting for the expert, or soon will be.
     Demand,
-    /// It will probably be needed within the step.
+    /// The expert will probably be needed within the current decode step.
     Prefetch,
-    /// It was resident before a restart.
+    /// The expert was resident before a restart, and is being loaded again.
     WarmUp,
 }
 
 /// The progress of transfers that were submitted together.
 #[derive(Debug, Default)]
 pub(crate) struct Progress {
-    /// Jobs that have not ended, and those of them that have not begun.
+    /// The number of jobs that have not finished.
     remaining: AtomicUsize,
+    /// The number of those that have not started.
     queued: AtomicUsize,
     is_cancelled: AtomicBool,
     pub(super) error: OnceLock<CheckpointError>,
@@ -63,7 +67,8 @@ impl Progress {
         self.queued.load(Ordering::Relaxed) > 0
     }
 
-    /// Drops what has not begun. A later transfer to the same memory starts after the rest ends.
+    /// Cancels the jobs that have not started. Running ones go on, and a later transfer to the same
+    /// memory waits for them.
     pub fn cancel(&self) {
         self.is_cancelled.store(true, Ordering::Relaxed);
     }
@@ -72,13 +77,13 @@ impl Progress {
 pub(super) struct Job {
     pub transfer: Transfer,
     pub progress: Arc<Progress>,
-    /// Whether the kernel's ring has tried it in vain.
+    /// Set once the kernel's ring has failed this read, so that only a reader thread retries it.
     pub needs_thread: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// By priority.
+    /// The jobs that have not started, indexed by priority.
     waiting: [VecDeque<Job>; 3],
     /// The targets that are being written.
     running: Vec<Range<usize>>,
@@ -92,10 +97,10 @@ impl Queue {
         self.waiting[priority as usize].push_back(job);
     }
 
-    /// Makes a demand of what has not begun.
+    /// Raises the waiting jobs of `progress` to demand priority.
     pub fn promote(&mut self, progress: &Arc<Progress>) {
-        let [demands, guesses @ ..] = &mut self.waiting;
-        for jobs in guesses {
+        let [demands, lower_priorities @ ..] = &mut self.waiting;
+        for jobs in lower_priorities {
             while let Some(at) = jobs.iter().position(|job| Arc::ptr_eq(&job.progress, progress)) {
                 demands.extend(jobs.remove(at));
             }
@@ -110,9 +115,13 @@ impl Queue {
         self.running.iter().map(Range::len).sum()
     }
 
-    /// Starts the most urgent job, of at least priority `lowest`, that writes where no running one
-    /// does. There is none if that one does not `suit`.
-    pub fn take(&mut self, lowest: Priority, suits: impl FnOnce(&Job) -> bool) -> Option<Job> {
+    /// Marks as running, and returns, the most urgent job that has at least priority `lowest` and
+    /// whose target overlaps no running job's. Returns `None` if `is_eligible` rejects that job.
+    pub fn take(
+        &mut self,
+        lowest: Priority,
+        is_eligible: impl FnOnce(&Job) -> bool,
+    ) -> Option<Job> {
         for jobs in &mut self.waiting[..=lowest as usize] {
             let mut at = 0;
             while let Some(job @ Job { transfer: Transfer { target, .. }, progress, .. }) =
@@ -123,7 +132,7 @@ impl Queue {
                 } else if self.running.iter().any(|r| r.start < target.end && target.start < r.end)
                 {
                     at += 1;
-                } else if suits(job) {
+                } else if is_eligible(job) {
                     progress.queued.fetch_sub(1, Ordering::Relaxed);
                     self.running.push(target.clone());
                     return jobs.remove(at);
@@ -135,20 +144,21 @@ impl Queue {
         None
     }
 
-    /// Ends a job that was writing to `target`. Says whether it was the last of its `progress`.
+    /// Finishes the job that was writing to `target`. Returns whether it was the last of its
+    /// `progress`.
     pub fn finish(&mut self, target: &Range<usize>, progress: &Progress) -> bool {
         self.running.retain(|other| other != target);
         progress.remaining.fetch_sub(1, Ordering::Release) == 1
     }
 
-    /// Puts a running `job` back, as the next for a thread.
+    /// Returns a running `job` to the front of the queue, for a reader thread to retry.
     pub fn retry(&mut self, job: Job) {
         self.running.retain(|other| *other != job.transfer.target);
         job.progress.queued.fetch_add(1, Ordering::Relaxed);
         self.waiting[Priority::Demand as usize].push_front(Job { needs_thread: true, ..job });
     }
 
-    /// Drops the jobs that have not begun.
+    /// Drops the jobs that have not started.
     pub fn clear(&mut self) {
         self.waiting = Default::default();
     }

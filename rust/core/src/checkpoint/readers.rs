@@ -1,6 +1,8 @@
-//! Copying from files into memory in the background. Every such read goes through [`Readers`].
+//! The pool of threads that copies from files into memory in the background. Every such read goes
+//! through [`Readers`].
 //!
-//! Threads can run any read. Those that the kernel can run by itself may skip them: see `ring`.
+//! The threads can run any read. On Linux, large direct reads can instead go to the kernel's
+//! asynchronous I/O: see the `ring` and `in_flight` modules.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,23 +13,25 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::error::CheckpointError;
-use super::flights::{Flights, memory};
+use super::in_flight::{InFlightReads, target_bytes};
 use super::queue::{Job, Priority, Progress, Queue, Transfer};
 use crate::fork::Process;
 
 /// Enough reads at once to keep a fast drive's queue full.
 const THREADS: usize = 4;
-/// The most threads that work on guesses, so that a demand never waits for a thread.
+/// The most threads that run prefetch and warm-up reads, so that some are always left for demand
+/// reads.
 const BACKGROUND_THREADS: usize = THREADS / 2;
-/// The most in one read. Between reads, a demand can get ahead, and a guess can be dropped.
-const CHUNK: usize = 4 << 20;
-/// A wait on the ring does not notice what threads finish, so it is cut into pieces of this length.
+/// The most bytes in one read. Between the chunks of a larger transfer, a demand read can overtake
+/// it, and a prefetch can be cancelled.
+const CHUNK_BYTES: usize = 4 << 20;
+/// A wait on the ring does not notice reads that threads finish, so it times out this often.
 const RING_WAIT: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 struct State {
     queue: Queue,
-    flights: Flights,
+    in_flight: InFlightReads,
     busy_threads: usize,
     is_closed: bool,
 }
@@ -38,7 +42,7 @@ struct Shared {
     has_work: Condvar,
     has_ended: Condvar,
     /// Whether the ring may have reads whose results have not been taken.
-    has_flights: AtomicBool,
+    has_in_flight: AtomicBool,
     bytes_read: AtomicU64,
     waited_nanos: AtomicU64,
 }
@@ -62,8 +66,8 @@ impl Shared {
                 continue;
             };
             state.busy_threads += 1;
-            // Each thread wakes the next, so that whoever submits pays for one wake-up only.
-            self.hand_over(state);
+            // Each thread wakes the next, so that the submitter pays for only one wake-up.
+            self.unlock_and_wake(state);
             let target = transfer.target.clone();
             if progress.error.get().is_none() {
                 match run(transfer) {
@@ -79,35 +83,38 @@ impl Shared {
         }
     }
 
-    /// Lets go of the `state`, and wakes a thread if jobs are left.
-    fn hand_over(&self, state: MutexGuard<'_, State>) {
+    /// Unlocks the `state`, and wakes a thread if jobs are waiting.
+    fn unlock_and_wake(&self, state: MutexGuard<'_, State>) {
         let has_waiting = state.queue.has_waiting();
-        self.has_flights.store(state.flights.busy_ring().is_some(), Ordering::Relaxed);
+        self.has_in_flight.store(state.in_flight.busy_ring().is_some(), Ordering::Relaxed);
         drop(state);
         if has_waiting {
             self.has_work.notify_one();
         }
     }
 
-    /// Takes the ring's results. If it has reads but no result, it waits for one until the `timeout`.
+    /// Processes the ring's finished reads. If some are in flight but none has finished, waits for
+    /// one until the `timeout`.
     fn collect(&self, timeout: Duration) {
-        let Some(ring) = self.lock().flights.busy_ring() else { return };
+        let Some(ring) = self.lock().in_flight.busy_ring() else { return };
         let results = ring.results(timeout);
         if results.is_empty() {
             return;
         }
         let mut guard = self.lock();
-        let State { queue, flights, .. } = &mut *guard;
+        let State { queue, in_flight, .. } = &mut *guard;
         let bytes: usize =
-            results.into_iter().map(|(tag, bytes)| flights.land(queue, tag, bytes)).sum();
+            results.into_iter().map(|(tag, bytes)| in_flight.complete(queue, tag, bytes)).sum();
         self.bytes_read.fetch_add(bytes as u64, Ordering::Relaxed);
-        self.hand_over(guard);
+        self.unlock_and_wake(guard);
     }
 }
 
-/// An engine's threads keep every core busy, and a reader that is woken would wait for the end of
-/// their time slice: longer than the read takes. From Linux 6.12 on, a thread with shorter slices
-/// runs at once. It gets no more of the processor for that, and needs no privilege.
+/// Asks the scheduler to give this thread short time slices.
+///
+/// An engine's threads keep every core busy, so a woken reader would wait for the end of their time
+/// slice, which is longer than the read takes. From Linux 6.12 on, a thread with shorter slices
+/// runs at once. This gives it no larger share of the CPU, and needs no privilege.
 fn ask_for_short_slices() {
     #[cfg(target_os = "linux")]
     #[allow(unsafe_code)]
@@ -127,13 +134,13 @@ fn ask_for_short_slices() {
 fn run(Transfer { source, offset, target }: Transfer) -> Result<(), CheckpointError> {
     #[allow(unsafe_code)]
     // SAFETY: this thread has taken the job from the queue.
-    let out = unsafe { memory(&target) };
+    let out = unsafe { target_bytes(&target) };
     catch_unwind(AssertUnwindSafe(|| source.read(offset, out)))
         .unwrap_or_else(|_| Err(CheckpointError::new(Path::new("moeplace"), "a reader panicked")))
 }
 
-/// Threads that last as long as this does. They belong to one process: a forked child must not use
-/// its copy, and dropping that does nothing.
+/// The reader threads, which stop when this is dropped. They belong to one process: a forked child
+/// must not use its copy, and dropping that copy does nothing.
 pub(crate) struct Readers {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
@@ -153,17 +160,17 @@ impl Readers {
         Ok(readers)
     }
 
-    /// Whether the threads are in this process.
+    /// Whether the threads run in this process. False in a forked child.
     #[inline]
     pub fn are_here(&self) -> bool {
         self.process.is_current()
     }
 
-    /// Queues `transfers`, first ones first. They may not start until [`Self::start_batch`] or
-    /// [`Self::wake`].
+    /// Queues `transfers` in order. They are not guaranteed to start until [`Self::start_batch`] or
+    /// [`Self::wake`] is called.
     ///
     /// # Safety
-    /// Each target must be writable, and be left to the readers, until the progress has an outcome
+    /// Each target must stay writable, and must not be accessed, until the progress has an outcome
     /// or these readers are dropped. After a cancellation, the same holds for each byte until a
     /// later transfer to it has an outcome.
     #[allow(unsafe_code)]
@@ -175,11 +182,11 @@ impl Readers {
         let progress = Arc::<Progress>::default();
         let mut state = self.shared.lock();
         for Transfer { source, offset, target } in transfers {
-            for start in target.clone().step_by(CHUNK) {
+            for start in target.clone().step_by(CHUNK_BYTES) {
                 let transfer = Transfer {
                     source: Arc::clone(&source),
                     offset: offset + (start - target.start) as u64,
-                    target: start..target.end.min(start + CHUNK),
+                    target: start..target.end.min(start + CHUNK_BYTES),
                 };
                 state.queue.push(transfer, &progress, priority);
             }
@@ -187,29 +194,30 @@ impl Readers {
         progress
     }
 
-    /// Makes a demand of what has not begun. It too may not start until it is told to.
+    /// Raises the waiting jobs of `progress` to demand priority. As after [`Self::submit`], call
+    /// [`Self::start_batch`] or [`Self::wake`] to start them.
     pub fn promote(&self, progress: &Arc<Progress>) {
         self.shared.lock().queue.promote(progress);
     }
 
-    /// Has the threads run what is queued.
+    /// Wakes the threads to run the queued reads.
     pub fn wake(&self) {
-        self.shared.hand_over(self.shared.lock());
+        self.shared.unlock_and_wake(self.shared.lock());
     }
 
-    /// The same, but gives the kernel what it can run by itself. That has no outcome until someone
-    /// waits, or calls [`Self::collect`].
+    /// Like [`Self::wake`], but first submits the eligible reads to the kernel's ring. Those have
+    /// no outcome until someone waits for a read or calls [`Self::collect`].
     pub fn start_batch(&self) {
         let mut guard = self.shared.lock();
-        let State { queue, flights, .. } = &mut *guard;
-        flights.start(queue);
-        self.shared.hand_over(guard);
+        let State { queue, in_flight, .. } = &mut *guard;
+        in_flight.start(queue);
+        self.shared.unlock_and_wake(guard);
     }
 
-    /// Takes note of the reads that the kernel has finished.
+    /// Records the outcomes of the reads that the kernel has finished, without waiting.
     #[inline]
     pub fn collect(&self) {
-        if self.shared.has_flights.load(Ordering::Relaxed) && self.are_here() {
+        if self.shared.has_in_flight.load(Ordering::Relaxed) && self.are_here() {
             self.shared.collect(Duration::ZERO);
         }
     }
@@ -222,7 +230,7 @@ impl Readers {
         self.shared.bytes_read.load(Ordering::Relaxed)
     }
 
-    /// How long all waiters have waited.
+    /// The total time that callers have spent waiting for reads.
     pub fn waited(&self) -> Duration {
         Duration::from_nanos(self.shared.waited_nanos.load(Ordering::Relaxed))
     }
@@ -238,8 +246,8 @@ impl Drop for Readers {
         let mut state = self.shared.lock();
         state.is_closed = true;
         state.queue.clear();
-        // Dropping them waits for the kernel.
-        state.flights = Flights::default();
+        // Dropping the in-flight reads waits until the kernel has finished them.
+        state.in_flight = InFlightReads::default();
         drop(state);
         self.shared.has_work.notify_all();
         self.shared.has_ended.notify_all();
@@ -247,7 +255,7 @@ impl Drop for Readers {
     }
 }
 
-/// A way to wait for a read without holding whatever started it.
+/// Waits for a read without borrowing whatever started it.
 pub struct Waiter {
     shared: Arc<Shared>,
     progress: Arc<Progress>,
@@ -261,7 +269,7 @@ impl Waiter {
             let state = self.shared.lock();
             if state.is_closed || self.progress.outcome().is_some() {
                 break;
-            } else if state.flights.busy_ring().is_some() {
+            } else if state.in_flight.busy_ring().is_some() {
                 drop(state);
                 self.shared.collect(left.min(RING_WAIT));
             } else {

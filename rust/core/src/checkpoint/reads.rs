@@ -1,6 +1,6 @@
 //! Copying experts and tensors into the caller's memory.
 //!
-//! Reads do not go through the maps, so the process's resident memory does not grow.
+//! These reads do not use the memory maps, so the process's resident memory does not grow.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::queue::{Priority, Source, Transfer};
 use super::readers::Readers;
 use super::{Checkpoint, Loads, PendingRead, RequestError, Tensor};
 
-/// A range of a shard that need not be open yet, and the addresses that it goes to.
+/// A byte range of a shard, which need not be open yet, and the addresses to copy it to.
 struct Piece {
     shard: usize,
     offset: u64,
@@ -18,15 +18,16 @@ struct Piece {
 }
 
 impl Piece {
-    /// Some `bytes` of a `tensor`, after its first `skip`, bound for a position in `room`.
+    /// The `bytes` bytes from offset `skip` of a `tensor`, to be copied to `position` in `buffer`.
     fn new(
         tensor: &Tensor,
         (skip, bytes): (u64, u64),
-        room: &mut [u8],
+        buffer: &mut [u8],
         position: u64,
     ) -> Result<Self, RequestError> {
-        let too_small = RequestError::Room { needed: position + bytes, room: room.len() };
-        let out = room.get_mut(position as usize..(position + bytes) as usize).ok_or(too_small)?;
+        let too_small = RequestError::Room { needed: position + bytes, room: buffer.len() };
+        let out =
+            buffer.get_mut(position as usize..(position + bytes) as usize).ok_or(too_small)?;
         let start = out.as_mut_ptr().expose_provenance();
         Ok(Self {
             shard: tensor.shard,
@@ -38,9 +39,9 @@ impl Piece {
 
 #[allow(unsafe_code)]
 impl Checkpoint {
-    /// Copies each of this checkpoint's `loads` to the slot at the same position in `slots`, and
-    /// with `direct`, past the page cache if the system can. After an error from a file, any of the
-    /// slots may be partly written.
+    /// Copies the expert of each of `loads`, which must be validated for this checkpoint, to the
+    /// slot at the same position in `slots`. With `direct`, it bypasses the page cache if the
+    /// system can. After a file error, any of the slots may be partly written.
     pub fn read(
         &self,
         loads: &Loads,
@@ -108,7 +109,7 @@ impl Checkpoint {
             none => Arc::clone(none.insert(Arc::new(Readers::start().in_file(self.path())?))),
         };
         let leases = self.cache.lease_all(pieces.iter().map(|piece| piece.shard), direct);
-        // Shard by shard, so that each is closed soon after it is opened.
+        // Group the reads by shard, so that each shard is closed soon after it is opened.
         let transfers = leases.into_iter().flat_map(|lease| {
             let shard = lease.shard;
             pieces.iter().filter(move |piece| piece.shard == shard).map(move |piece| Transfer {
@@ -123,7 +124,7 @@ impl Checkpoint {
         Ok(PendingRead { readers, progress })
     }
 
-    /// A shard to read from, which is opened by whoever reads it first.
+    /// A handle to read a shard with. The file is opened at the first read.
     pub(crate) fn source(&self, shard: usize, direct: bool) -> Arc<dyn Source> {
         self.cache.lease(shard, direct)
     }

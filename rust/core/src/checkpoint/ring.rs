@@ -1,8 +1,10 @@
-//! Direct reads that the kernel runs by itself, through Linux's asynchronous I/O.
+//! A thin wrapper of Linux's native asynchronous I/O (`io_submit`), which runs direct reads without
+//! a thread. On other systems no ring can be created.
 //!
-//! An engine keeps every core busy, so each reader thread that wakes stops one of the engine's, and
-//! all the others wait for that one. Here the caller starts a whole batch with one system call, and
-//! nothing wakes until it asks. Unlike `io_uring`, this interface is allowed in containers.
+//! An engine keeps every core busy, so each reader thread that wakes preempts one of the engine's
+//! threads, and the engine's other threads then wait for that one. With a ring, the caller starts a
+//! whole batch in one system call, and no thread wakes: the caller polls for the results. Unlike
+//! `io_uring`, this interface is allowed in containers.
 
 use std::os::fd::RawFd;
 use std::time::Duration;
@@ -11,18 +13,18 @@ use nix::libc::iovec;
 
 /// A read of consecutive bytes of a file into three pieces of memory.
 pub(super) struct Request {
-    /// It comes back with the result.
+    /// Identifies the read in [`Ring::results`].
     pub tag: usize,
     pub file: RawFd,
     pub offset: u64,
     pub pieces: [iovec; 3],
 }
 
-/// The kernel's queue. Copies of it may wait on other threads.
+/// A handle on the kernel's queue (an AIO context). Other threads may wait on copies of it.
 #[derive(Clone, Copy)]
 pub(super) struct Ring(#[allow(dead_code, reason = "only Linux has one")] usize);
 
-/// How many reads it can hold.
+/// The most reads that a ring can have in flight.
 pub(super) const CAPACITY: usize = 48;
 
 #[cfg(target_os = "linux")]
@@ -35,8 +37,8 @@ impl Ring {
             .then_some(Self(context))
     }
 
-    /// Starts some of `requests`, from the first on, and says how many. One that would make the
-    /// caller wait is refused, or comes back as failed.
+    /// Submits `requests` in order, and returns how many the kernel accepted. A read that would
+    /// block the caller is either refused or reported later as failed.
     ///
     /// # Safety
     /// The pieces must stay writable until their result is taken or the ring is destroyed.
@@ -75,8 +77,8 @@ impl Ring {
         count.max(0) as usize
     }
 
-    /// The tag of each read that has ended, and the bytes that it got. If there is none, it waits
-    /// for one until the `timeout`.
+    /// The tag and the byte count of each finished read; a failed one has 0 bytes. If none has
+    /// finished, waits for one until the `timeout`.
     pub fn results(self, timeout: Duration) -> Vec<(usize, usize)> {
         let mut events = [[0_i64; 4]; CAPACITY];
         let timeout = nix::sys::time::TimeSpec::from_duration(timeout);
@@ -97,9 +99,9 @@ impl Ring {
             .collect()
     }
 
-    /// Returns when all of its reads have ended.
+    /// Destroys the ring, which blocks until all of its reads have finished.
     pub fn destroy(self) {
-        // SAFETY: it takes a number.
+        // SAFETY: the call takes only the context's id, and no pointer.
         unsafe { nix::libc::syscall(nix::libc::SYS_io_destroy, self.0) };
     }
 }

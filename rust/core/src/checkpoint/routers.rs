@@ -1,4 +1,4 @@
-//! Finding a layer's router among the tensors, whatever the model's family.
+//! Identifies a layer's router tensors by their names and shapes, for any model family.
 
 use super::naming::Numbered;
 use super::tensor::Tensor;
@@ -15,8 +15,8 @@ pub(crate) struct RouterTensors<'a> {
 }
 
 impl<'a> RouterTensors<'a> {
-    /// In the layer of the `expert` tensor, among `tensors` that are sorted by name. There is none
-    /// if it is quantised, or if several tensors could be it.
+    /// Finds the router of the layer that the `expert` tensor is in. `tensors` must be sorted by
+    /// name. Returns `None` if the router is quantised, or if several tensors match.
     pub(super) fn find(tensors: &'a [Tensor], expert: &Tensor, experts: usize) -> Option<Self> {
         let prefix = expert.name.strip_suffix(Numbered::parse(&expert.name)?.after)?;
         let first = tensors.partition_point(|tensor| tensor.name.as_str() < prefix);

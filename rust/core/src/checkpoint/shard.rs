@@ -1,4 +1,5 @@
-//! One file of a checkpoint: as it was indexed, and open.
+//! One file of a checkpoint: opening, reading and mapping it, and detecting that it has changed
+//! since its header was read.
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufReader};
@@ -13,7 +14,7 @@ use super::error::{CheckpointError, InFile};
 use super::format::{Header, read_header};
 use crate::model::{Fault, fail};
 
-/// Enough to tell that a file is no longer the one that was indexed.
+/// The file attributes that show whether it was changed or replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Identity {
     len: u64,
@@ -63,7 +64,8 @@ impl Shard {
         Ok((Self { path: path.to_owned(), identity }, header.in_file(path)?))
     }
 
-    /// Checks that no other version of the file has its name. Having lost its name does no harm.
+    /// Checks that the path does not now lead to a changed or different file. If the file was only
+    /// renamed or deleted, that is no error.
     pub fn check_name(&self) -> Result<(), CheckpointError> {
         fs::metadata(&self.path).map_or(Ok(()), |now| self.identity.check(&now).in_file(&self.path))
     }
@@ -98,13 +100,13 @@ impl OpenShard {
         &self.shard.path
     }
 
-    /// Checks that the open file is still as it was indexed.
+    /// Checks that the open file is unchanged since its header was read.
     pub fn check(&self) -> Result<(), CheckpointError> {
         self.shard.identity.check(&self.file.metadata().in_file(self.path())?).in_file(self.path())
     }
 
-    /// Fills `out`, and with `direct`, past the page cache if the system can. It succeeds only if
-    /// the bytes are those of the file that was indexed.
+    /// Fills `out`. With `direct`, it bypasses the page cache if the system can. It fails if the
+    /// file has changed since its header was read.
     pub fn read(&self, offset: u64, out: &mut [u8], direct: bool) -> Result<(), CheckpointError> {
         let is_done =
             direct && self.direct().is_some_and(|file| direct::read(file, offset, out).is_ok());
@@ -114,12 +116,12 @@ impl OpenShard {
         outcome.in_file(self.path())
     }
 
-    /// Checks also that no other version of the file has taken its name.
+    /// Checks both the open file and the file that its path now leads to.
     pub fn check_version(&self) -> Result<(), CheckpointError> {
         self.check().and_then(|()| self.shard.check_name())
     }
 
-    /// The whole file as it was indexed, mapped read-only.
+    /// A read-only map of the whole file, with the length it had when its header was read.
     pub fn map(&self) -> Result<&Arc<Mmap>, CheckpointError> {
         if let Some(map) = self.map.get() {
             return Ok(map);
@@ -133,7 +135,7 @@ impl OpenShard {
         Ok(self.map.get_or_init(|| Arc::new(map)))
     }
 
-    /// The same file, opened to read past the page cache, if the system can.
+    /// The same file opened for direct I/O, if the system supports that.
     pub fn direct(&self) -> Option<&File> {
         let is_same =
             |file: &File| file.metadata().is_ok_and(|now| self.shard.identity.check(&now).is_ok());

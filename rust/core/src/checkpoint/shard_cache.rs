@@ -8,7 +8,7 @@ use super::queue::Source;
 use super::shard::{OpenShard, Shard};
 use crate::fork::PerProcess;
 
-/// What the cache has counted. A call counts one hit or miss for each distinct shard.
+/// The shard cache's counters. A call counts one hit or miss for each distinct shard that it uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CacheStats {
     /// Shards that were open already.
@@ -34,10 +34,11 @@ pub(super) struct ShardCache {
     state: PerProcess<State>,
 }
 
-/// The most shards that a call keeps open at once. Each may take two of the process's files.
-const MOST_HELD: usize = 32;
+/// The most shards that a call keeps open at once. Each may use two file descriptors.
+const MAX_HELD_SHARDS: usize = 32;
 
-/// Shards by number. They stay open while this lives, even if the cache evicts them.
+/// Open shards, each with its number. They stay open while this lives, even if the cache evicts
+/// them.
 pub(super) type Held = [(usize, Arc<OpenShard>)];
 
 impl ShardCache {
@@ -50,25 +51,26 @@ impl ShardCache {
         CacheStats { open_shards: state.open.len(), ..state.stats }
     }
 
-    /// Lends `work` each of `wanted` once, some at a time.
+    /// Opens the distinct shards of `wanted` in batches, and calls `work` on each batch.
     pub fn lend(
         &self,
         wanted: impl IntoIterator<Item = usize>,
         mut work: impl FnMut(&Held) -> Result<(), CheckpointError>,
     ) -> Result<(), CheckpointError> {
-        self.in_order(wanted).chunks(MOST_HELD).try_for_each(|some| work(&self.hold(some)?))
+        self.in_order(wanted).chunks(MAX_HELD_SHARDS).try_for_each(|some| work(&self.hold(some)?))
     }
 
-    /// A source for each of `wanted`, in the order to read them. Some are opened at once; the
-    /// others at their first read, so that a call over hundreds of shards has few open.
+    /// A source for each distinct shard of `wanted`, in the order to read them. The first few are
+    /// opened now and the others at their first read, so that a call that spans hundreds of shards
+    /// keeps few files open.
     pub fn lease_all(
         self: &Arc<Self>,
         wanted: impl IntoIterator<Item = usize>,
         direct: bool,
     ) -> Vec<Arc<Lease>> {
         let wanted = self.in_order(wanted);
-        // A failure is met again, and reported, when the shard is read.
-        let held = self.hold(&wanted[..wanted.len().min(MOST_HELD)]).unwrap_or_default();
+        // An error is ignored here: it recurs, and is reported, when the shard is read.
+        let held = self.hold(&wanted[..wanted.len().min(MAX_HELD_SHARDS)]).unwrap_or_default();
         let lease = |&shard| {
             let lease = self.lease(shard, direct);
             if let Some((_, open)) = held.iter().find(|&&(other, _)| other == shard) {
@@ -92,7 +94,7 @@ impl ShardCache {
                 distinct.push(shard);
             }
         }
-        if distinct.len() > MOST_HELD {
+        if distinct.len() > MAX_HELD_SHARDS {
             let state = self.state.lock();
             distinct.sort_by_key(|&shard| state.open.iter().all(|&(other, _)| other != shard));
         }
@@ -112,7 +114,7 @@ impl ShardCache {
             }
         }
         for shard in absent {
-            // The open comes first, so that its failure evicts nothing.
+            // Open before evicting, so that a failed open evicts nothing.
             let entry = (shard, Arc::new(self.shards[shard].open()?));
             state.stats.misses += 1;
             if state.open.len() == self.capacity {

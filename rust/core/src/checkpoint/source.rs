@@ -1,4 +1,5 @@
-//! A model's profile from what there is of it: its files, the starts of them, or its configuration.
+//! Builds a model's profile from whatever is available: its local files, the first bytes of remote
+//! files, or only its configuration.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
@@ -13,10 +14,10 @@ use super::measure::measure;
 use super::{json, locate};
 use crate::model::{Hints, ModelProfile, QUANTIZATION_FILES, estimate};
 
-/// The first bytes of a file that is elsewhere.
+/// The first bytes of a remote file.
 #[derive(Clone, Copy)]
 pub struct FileStart<'a> {
-    /// For messages.
+    /// The name to show in messages.
     pub name: &'a Path,
     /// The length of the whole file.
     pub len: u64,
@@ -25,9 +26,9 @@ pub struct FileStart<'a> {
 }
 
 impl FileStart<'_> {
-    /// Whether the header goes on after these bytes.
+    /// Whether more bytes must be fetched to parse the header.
     pub fn is_too_short(self) -> bool {
-        let mut start = Start { bytes: Cursor::new(self.bytes), ran_out: false };
+        let mut start = PrefixReader { bytes: Cursor::new(self.bytes), ran_out: false };
         read_header(&mut start, self.len).is_err()
             && start.ran_out
             && self.len > self.bytes.len() as u64
@@ -35,8 +36,9 @@ impl FileStart<'_> {
 }
 
 impl ModelProfile {
-    /// The exact profile of a local checkpoint, and [what engines take for it](super::Checkpoint::entry);
-    /// or if `path` has a configuration but not the weights, an estimate.
+    /// The exact profile of a local checkpoint, and [the path to give an
+    /// engine](super::Checkpoint::entry). If `path` has a configuration but no weights, returns an
+    /// estimate and no path.
     pub fn load(path: &Path) -> Result<(Self, Option<PathBuf>), CheckpointError> {
         let found =
             locate::Files::find(path).and_then(|files| Ok((Catalog::read(&files)?.0, files)));
@@ -45,18 +47,18 @@ impl ModelProfile {
                 Ok((measure(&catalog, None).in_file(path)?.0, Some(files.entry(catalog.is_gguf))))
             }
             Err(error) => {
-                let config = locate::bare_config(path).ok_or(error)?;
+                let config = locate::config_without_weights(path).ok_or(error)?;
                 Ok((estimate(&json::read_config(&config)?).in_file(&config)?, None))
             }
         }
     }
 }
 
-/// The small files of a model that is elsewhere.
+/// The configuration and index files of a remote model.
 pub struct RemoteModel {
-    /// For messages.
+    /// The name to show in messages.
     pub name: PathBuf,
-    /// Those of [`Self::small_files`] that it has, by name.
+    /// The contents of each of [`Self::small_files`] that the model has, by file name.
     pub files: HashMap<String, Vec<u8>>,
 }
 
@@ -84,8 +86,8 @@ impl RemoteModel {
         Ok(shards.into_iter().map(|(name, is_optional)| (name.to_owned(), is_optional)).collect())
     }
 
-    /// Its profile, from the `starts` of its shards, whose names are within its own. With none, it
-    /// is an estimate.
+    /// The model's exact profile, from the `starts` of its shards, whose names must be paths under
+    /// [`Self::name`]. If `starts` is empty, it is an estimate from the configuration.
     pub fn profile(&self, starts: &[FileStart<'_>]) -> Result<ModelProfile, CheckpointError> {
         let config = json::config_from(&self.name.join("config.json"), |path| {
             Ok(path.file_name().and_then(|name| self.files.get(name.to_str()?)).cloned())
@@ -107,12 +109,12 @@ impl RemoteModel {
 }
 
 /// A reader that notes whether it was asked for more than it has.
-struct Start<'a> {
+struct PrefixReader<'a> {
     bytes: Cursor<&'a [u8]>,
     ran_out: bool,
 }
 
-impl Read for Start<'_> {
+impl Read for PrefixReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = self.bytes.read(out)?;
         self.ran_out |= count == 0 && !out.is_empty();
@@ -120,7 +122,7 @@ impl Read for Start<'_> {
     }
 }
 
-impl BufRead for Start<'_> {
+impl BufRead for PrefixReader<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         self.bytes.fill_buf()
     }
@@ -130,7 +132,7 @@ impl BufRead for Start<'_> {
     }
 }
 
-impl Seek for Start<'_> {
+impl Seek for PrefixReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.bytes.seek(to)
     }

@@ -1,9 +1,9 @@
-//! A tensor's type, shape and place.
+//! A tensor's type, shape and location in the checkpoint's files.
 
 use crate::model::{Encoding, Fault, fail};
 
 /// More than any real tensor has, and fewer than numpy allows.
-pub(super) const MOST_DIMENSIONS: usize = 16;
+pub(super) const MAX_DIMENSIONS: usize = 16;
 
 /// A tensor, or one expert's part of one.
 #[derive(Clone, Debug)]
@@ -12,13 +12,14 @@ pub struct Tensor {
     pub name: String,
     /// How its values are stored.
     pub encoding: Encoding,
-    /// A view's shape, in C order. For packed values, the last length is in bytes.
+    /// The shape of a view of it, in C order. For packed (block-quantised) values, the last
+    /// dimension is in bytes.
     pub shape: Vec<usize>,
     /// Which file of the checkpoint it is in.
     pub(crate) shard: usize,
-    /// Where it is in that file.
+    /// Its byte offset in that file.
     pub(crate) offset: u64,
-    /// Its size.
+    /// Its size in bytes.
     pub bytes: u64,
 }
 
@@ -28,7 +29,7 @@ impl Tensor {
         (self.shard, self.offset)
     }
 
-    /// A tensor of these `dimensions`, in values and in C order, at `offset` in the first shard.
+    /// Validates a tensor at `offset` in shard 0. Its `dimensions` count values, in C order.
     pub(super) fn new(
         name: String,
         encoding: Encoding,
@@ -36,10 +37,10 @@ impl Tensor {
         offset: u64,
     ) -> Result<Self, Fault> {
         let Encoding { block_values, block_bytes, .. } = encoding;
-        // Zeros are left out, so that an empty tensor's other lengths are bounded too.
+        // Zeros count as one, so that an empty tensor's other dimensions are bounded too.
         let product =
             dimensions.iter().try_fold(block_bytes, |all, &len| all.checked_mul(len.max(1)));
-        if dimensions.len() > MOST_DIMENSIONS
+        if dimensions.len() > MAX_DIMENSIONS
             || product.is_none_or(|all| isize::try_from(all).is_err())
         {
             fail!(

@@ -1,4 +1,4 @@
-//! Telling one model from another, and one version of its files from the next.
+//! Detects changed files, reopens them, and fingerprints a model.
 
 use std::num::NonZeroUsize;
 
@@ -15,7 +15,7 @@ impl Checkpoint {
         self.cache.shards.iter().try_for_each(|shard| shard.check_name())
     }
 
-    /// The same files as they are now. They must have the same tensors, but may have other values.
+    /// Opens the same path again. The files must hold the same tensors, but may have other values.
     pub fn reopen(&self) -> Result<Self, CheckpointError> {
         let shards = NonZeroUsize::new(self.cache.capacity).unwrap_or(NonZeroUsize::MIN);
         let fresh = Self::open(self.path(), shards, Some(self.profile().top_k))?;
@@ -49,7 +49,7 @@ impl Checkpoint {
             let mut room = [0; SAMPLE_BYTES];
             let sample = &mut room[..SAMPLE_BYTES.min(tensor.bytes as usize)];
             let middle = tensor.offset + (tensor.bytes - sample.len() as u64) / 2;
-            // Direct, as the page cache would read far ahead.
+            // Use a direct read, because a buffered one would trigger a large readahead.
             self.source(tensor.shard, true).read(middle, sample)?;
             sum.update(sample);
         }

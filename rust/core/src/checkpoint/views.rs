@@ -13,7 +13,7 @@ pub struct View<'a> {
     pub name: &'a str,
     /// How the values are stored.
     pub encoding: Encoding,
-    /// Of the encoding's dtype, in C order.
+    /// The shape, in items of the encoding's dtype and in C order.
     pub shape: &'a [usize],
     /// The whole file.
     pub map: Arc<Mmap>,
@@ -39,7 +39,8 @@ impl Checkpoint {
         Ok(experts.iter().map(views).collect())
     }
 
-    /// A view of a file that was cut would kill the process that reads it, so each call looks.
+    /// Maps the `shards`. Reading a map of a truncated file kills the process (SIGBUS), so every
+    /// call first checks that the files are unchanged.
     fn maps(&self, shards: impl IntoIterator<Item = usize>) -> Result<Maps, CheckpointError> {
         let mut maps = Vec::new();
         self.cache.lend(shards, |held| {
@@ -58,7 +59,7 @@ impl Checkpoint {
 struct Maps(Vec<(usize, Arc<Mmap>)>);
 
 impl Maps {
-    /// Of a `tensor` in one of these shards, after its first `skip` bytes.
+    /// A view that starts at byte `skip` of a `tensor`, which must be in one of these shards.
     fn view<'a>(&self, tensor: &'a Tensor, shape: &'a [usize], skip: u64) -> View<'a> {
         let (_, map) = &self.0[self.0.partition_point(|&(number, _)| number < tensor.shard)];
         let (map, start) = (Arc::clone(map), (tensor.offset + skip) as usize);

@@ -1,4 +1,4 @@
-//! GGUF, versions 2 and 3: typed metadata, tensor descriptions, then the data.
+//! Parses the header of a GGUF file, version 2 or 3: typed metadata, then tensor descriptions.
 //!
 //! Most of a header is the vocabulary, which is skipped rather than decoded.
 
@@ -9,17 +9,17 @@ use serde_json::Value;
 
 use super::Header;
 use super::gguf_metadata::as_config;
-use crate::checkpoint::tensor::{MOST_DIMENSIONS, Tensor};
+use crate::checkpoint::tensor::{MAX_DIMENSIONS, Tensor};
 use crate::model::{Encoding, Fault, Hints, fail};
 
 pub(super) const MAGIC: &[u8] = b"GGUF";
 /// The format's limit on keys. Tensor names are shorter still.
-const MOST_NAME_BYTES: u64 = 65_535;
+const MAX_NAME_BYTES: u64 = 65_535;
 /// Far more keys, or tensors, than any model has. It keeps a damaged count from filling memory.
-const MOST_ENTRIES: u64 = 1 << 20;
-const MOST_STRINGS: u64 = 1 << 24;
-/// Longer arrays have an item for each token, not for each layer.
-const MOST_KEPT_ITEMS: u64 = 1024;
+const MAX_ENTRIES: u64 = 1 << 20;
+const MAX_STRINGS: u64 = 1 << 24;
+/// Metadata arrays longer than this are skipped: they have an item per token, not per layer.
+const MAX_KEPT_ITEMS: u64 = 1024;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -75,7 +75,7 @@ pub(super) fn read(file: &mut (impl Read + Seek), len: u64) -> Result<Header, Fa
         version => fail!("it is GGUF version {version}; only 2 and 3 are known"),
     }
     let (tensor_count, key_count) = (reader.u64()?, reader.u64()?);
-    if tensor_count.max(key_count) > MOST_ENTRIES {
+    if tensor_count.max(key_count) > MAX_ENTRIES {
         fail!("its header claims an absurd {tensor_count} tensors and {key_count} keys");
     }
 
@@ -120,8 +120,9 @@ pub(super) fn read(file: &mut (impl Read + Seek), len: u64) -> Result<Header, Fa
     Ok(Header { tensors, hints, split_count: number("split.count"), unknown_types })
 }
 
-/// The shape of a tensor of an unknown type, from the `room` up to the next one. That includes some
-/// padding, so it is flat unless only one length of a row explains it.
+/// The shape, in bytes, of a tensor of an unknown ggml type, inferred from the `room` between its
+/// offset and the next tensor's. That room includes alignment padding, so the shape is
+/// one-dimensional unless exactly one row length fits it.
 fn shape_in_bytes(dimensions: &[u64], room: u64, alignment: u64) -> Vec<u64> {
     let outer = &dimensions[..dimensions.len().saturating_sub(1)];
     let rows = outer.iter().copied().fold(1, u64::saturating_mul);
@@ -183,7 +184,7 @@ impl<F: Read + Seek> Reader<'_, F> {
 
     fn name(&mut self) -> Result<String, Fault> {
         let bytes = self.u64()?;
-        if !(1..=MOST_NAME_BYTES).contains(&bytes) {
+        if !(1..=MAX_NAME_BYTES).contains(&bytes) {
             fail!("its header is damaged: it claims a name of {bytes} bytes");
         }
         self.advance(bytes)?;
@@ -192,7 +193,8 @@ impl<F: Read + Seek> Reader<'_, F> {
         String::from_utf8(name).map_err(|_| "its header is damaged: a name is not UTF-8".into())
     }
 
-    /// Passes a metadata value, and returns it if it is an integer, a bool, or a short array of them.
+    /// Consumes a metadata value, and returns it if it is an integer, a bool, or a short array of
+    /// them.
     fn value(&mut self, kind: u32, depth: u8) -> Result<Option<Value>, Fault> {
         match (kind, scalar_bytes(kind)) {
             (0..=5 | 7 | 10 | 11, Some(bytes)) => {
@@ -203,13 +205,14 @@ impl<F: Read + Seek> Reader<'_, F> {
             (ARRAY, _) if depth < 4 => {
                 let (kind, count) = (self.u32()?, self.u64()?);
                 if let Some(bytes) = scalar_bytes(kind) {
-                    if depth == 0 && count <= MOST_KEPT_ITEMS {
-                        // Every item is passed, also when the first shows that none is kept.
+                    if depth == 0 && count <= MAX_KEPT_ITEMS {
+                        // Every item must be consumed, even if the first is of a type that is not
+                        // kept.
                         let items = (0..count).map(|_| self.value(kind, 1));
                         return Ok(items.collect::<Result<Vec<_>, _>>()?.into_iter().collect());
                     }
                     self.skip(bytes.saturating_mul(count))?;
-                } else if count > MOST_STRINGS {
+                } else if count > MAX_STRINGS {
                     fail!("its header claims an absurd array of {count} items");
                 } else {
                     (0..count).try_for_each(|_| self.value(kind, depth + 1).map(drop))?;
@@ -222,7 +225,7 @@ impl<F: Read + Seek> Reader<'_, F> {
 
     fn entry(&mut self) -> Result<Entry, Fault> {
         let (name, rank) = (self.name()?, self.u32()?);
-        if rank as usize > MOST_DIMENSIONS {
+        if rank as usize > MAX_DIMENSIONS {
             fail!("tensor {name:?} claims an absurd {rank} dimensions");
         }
         let mut dimensions = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?;

@@ -1,4 +1,5 @@
-//! What a GGUF file's metadata says of a model's layers.
+//! Translates a GGUF file's metadata into the keys of a `config.json`, so that one reader of
+//! configurations serves both formats.
 
 use std::collections::HashMap;
 
@@ -38,23 +39,26 @@ pub(super) fn as_config(numbers: &HashMap<String, Value>, architecture: &str) ->
     let layers = count("block_count").saturating_sub(count("nextn_predict_layers"));
     config.insert("num_hidden_layers".into(), layers.into());
     config.insert("model_type".into(), architecture.replace('-', "_").into());
-    // Which layers slide is often left to the reader's own code. Then all are counted in full.
-    let says_which =
+    // The metadata often omits which layers use the sliding window, and leaves that to the engine's
+    // code. All layers are then counted as full attention.
+    let names_sliding_layers =
         ["sliding_window_pattern", "compress_ratios"].map(|key| config.contains_key(key));
-    if architecture != "gpt-oss" && says_which == [false; 2] {
+    if architecture != "gpt-oss" && names_sliding_layers == [false; 2] {
         config.remove("sliding_window");
     }
-    let each =
+    let nonzero_by_layer =
         |key| get(key).and_then(Value::as_array).map(|items| items.iter().map(|item| *item != 0));
-    if let Some(recurs) = each("attention.recurrent_layers") {
+    if let Some(recurs) = nonzero_by_layer("attention.recurrent_layers") {
         config.insert("attn_type_list".into(), recurs.map(|recurs| !recurs).collect());
-    } else if let Some(attends) = each("attention.head_count_kv") {
-        // A hybrid model's layers without key heads are recurrent. Where a layer has only one part,
-        // which shows in some having no feed-forward width, those with that part have no other.
-        let feeds: Vec<_> = each("feed_forward_length").into_iter().flatten().collect();
-        let kind = |(layer, attends)| match (attends, feeds.get(layer)) {
+    } else if let Some(attends) = nonzero_by_layer("attention.head_count_kv") {
+        // In a hybrid model, a layer without KV heads is recurrent. The exception is a model whose
+        // layers have only one block nonzero_by_layer, recognised by some having a feed-forward width of 0.
+        // There, a layer with a feed-forward width has only that block.
+        let has_feed_forward: Vec<_> =
+            nonzero_by_layer("feed_forward_length").into_iter().flatten().collect();
+        let kind = |(layer, attends)| match (attends, has_feed_forward.get(layer)) {
             (true, _) => "attention",
-            (false, Some(true)) if feeds.contains(&false) => "moe",
+            (false, Some(true)) if has_feed_forward.contains(&false) => "moe",
             (false, _) => "mamba",
         };
         let kinds: Vec<_> = attends.enumerate().map(kind).collect();

@@ -1,9 +1,9 @@
-//! What every format's header comes to.
+//! A parsed file header, in the form that safetensors and GGUF share.
 
 use crate::checkpoint::tensor::Tensor;
 use crate::model::Hints;
 
-/// What a file says of itself.
+/// The tensors and metadata that one file declares.
 #[derive(Debug, Default)]
 pub(in crate::checkpoint) struct Header {
     /// In order of offset. They lie within the file, and do not overlap.

@@ -1,4 +1,5 @@
-//! Reading a file's header. Every number in it is checked against the file's length before use.
+//! Detects a file's format and parses its header. Every number in the header is checked against the
+//! file's length before use.
 
 mod gguf;
 mod gguf_metadata;
@@ -12,7 +13,7 @@ pub(super) use header::Header;
 use super::tensor::Tensor;
 use crate::model::{Fault, fail};
 
-/// Reads the header of a file of `len` bytes, whose format is told from its content.
+/// Reads the header of a file of `len` bytes. The format is detected from its content.
 pub(super) fn read_header(file: &mut (impl BufRead + Seek), len: u64) -> Result<Header, Fault> {
     let start = file.fill_buf()?;
     let mut header = if start.starts_with(gguf::MAGIC) {
@@ -41,7 +42,7 @@ pub(super) fn read_header(file: &mut (impl BufRead + Seek), len: u64) -> Result<
     Ok(header)
 }
 
-/// What a file that starts this way is, where something else was expected.
+/// Explains, from its first bytes, why a file is not in the expected format.
 pub(super) fn describe_foreign(start: &[u8]) -> &'static str {
     match start {
         [] => "it is empty",

@@ -1,6 +1,7 @@
-//! Safetensors: a u64 length, that many bytes of JSON, then the data.
+//! Parses the header of a safetensors file: a u64 length, then that many bytes of JSON.
 //!
-//! The format's own crate needs the whole file as a slice, and keeps the last of duplicate names.
+//! The `safetensors` crate is not used, because it needs the whole file as a slice, and silently
+//! keeps the last of duplicate names.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,7 +15,7 @@ use crate::checkpoint::tensor::Tensor;
 use crate::model::{Encoding, Fault, fail};
 
 /// The format's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 const ENCODINGS: &[Encoding] = &[
     Encoding::plain("BF16", "bfloat16", 2),
@@ -45,7 +46,7 @@ pub(super) fn read(file: &mut impl Read, len: u64) -> Result<Header, Fault> {
     let mut claimed = [0; 8];
     file.read_exact(&mut claimed)?;
     let claimed = u64::from_le_bytes(claimed);
-    if claimed > MOST_HEADER_BYTES {
+    if claimed > MAX_HEADER_BYTES {
         fail!("its header claims {claimed} bytes, more than the format allows");
     }
     if 8 + claimed > len {
