@@ -1,4 +1,5 @@
-//! The base types.
+//! The Python base types: the enums `RuntimeType`, `WorkerType` and `MoEExecMode`, and
+//! `AutomaticPlannerPolicy`.
 
 use moeplace_core::config::{self, MoEExecMode, PolicyField, RuntimeType, WireEnum, WorkerType};
 use pyo3::exceptions::{PyTypeError, PyUserWarning};
@@ -8,7 +9,8 @@ use pyo3::types::{IntoPyDict, PyCFunction, PyDict, PyString, PyTuple};
 
 use crate::arguments::{choice, integer, json_text, shown, value_error, wrong_type};
 
-/// The members of `MoEExecMode`, in order. Calling the class would cost more than a placement.
+/// The Python members of `MoEExecMode`, in order. They are cached because looking one up by calling
+/// the class would take longer than a whole placement call.
 static MODES: PyOnceLock<[Py<PyAny>; 2]> = PyOnceLock::new();
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -18,9 +20,18 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
         "The engine that serves a model.",
         Some(RuntimeType::default()),
     )?;
-    add_enum(module, "WorkerType", "A worker's role.", Some(WorkerType::default()))?;
-    let modes =
-        add_enum::<MoEExecMode>(module, "MoEExecMode", "Whether a call may move experts.", None)?;
+    add_enum(
+        module,
+        "WorkerType",
+        "A worker's role in disaggregated serving: prefill, decode, or both.",
+        Some(WorkerType::default()),
+    )?;
+    let modes = add_enum::<MoEExecMode>(
+        module,
+        "MoEExecMode",
+        "Whether a call may change which experts are resident.",
+        None,
+    )?;
     let members = [modes.getattr("Reuse")?.unbind(), modes.getattr("Refresh")?.unbind()];
     MODES.get_or_init(module.py(), || members);
     module.add_class::<AutomaticPlannerPolicy>()
@@ -40,7 +51,8 @@ pub fn mode_from_python(value: &Bound<'_, PyAny>) -> PyResult<MoEExecMode> {
         .map_or_else(|| choice("mode", value), |&mode| Ok(mode))
 }
 
-/// Makes `E` a real `enum.StrEnum`, which has every habit that a `#[pyclass]` enum lacks.
+/// Adds `E` to the module as a real `enum.StrEnum`. A `#[pyclass]` enum would lack iteration,
+/// `.name` and pickling.
 fn add_enum<'py, E: WireEnum + Send + Sync>(
     module: &Bound<'py, PyModule>,
     name: &str,
@@ -99,7 +111,10 @@ fn positional<'a, 'py>(
     }
 }
 
-/// How the planner turns free memory into budgets, and budgets into a plan. Immutable.
+/// Settings for `moeplace.plan`: how it turns free memory into budgets, and divides those budgets.
+///
+/// Every argument is a keyword, and is described by the property of the same name. A value out of
+/// range raises `ValueError`. A policy is immutable, hashable and picklable.
 #[pyclass(module = "moeplace", frozen, eq, hash)]
 #[derive(PartialEq, Eq, Hash)]
 pub struct AutomaticPlannerPolicy(config::AutomaticPlannerPolicy);
@@ -118,7 +133,7 @@ impl AutomaticPlannerPolicy {
         Self(config::AutomaticPlannerPolicy::default()).replace(fields)
     }
 
-    /// A copy with some fields changed.
+    /// Returns a copy with the given fields changed.
     #[pyo3(signature = (**changes))]
     fn replace(&self, changes: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         let mut policy = self.0;
@@ -132,12 +147,13 @@ impl AutomaticPlannerPolicy {
         Ok(Self(policy))
     }
 
-    /// Every field, as a JSON object.
+    /// Returns every field, as a JSON object.
     fn to_json(&self) -> PyResult<String> {
         serde_json::to_string(&self.0).map_err(value_error)
     }
 
-    /// Reads a JSON object. Missing fields take their defaults; an unknown one gives a warning.
+    /// Reads a policy from a JSON object. Missing fields take their defaults; an unknown one gives
+    /// a warning.
     #[staticmethod]
     fn from_json(text: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = text.py();
@@ -166,41 +182,53 @@ impl AutomaticPlannerPolicy {
         format!("AutomaticPlannerPolicy({})", fields.join(", "))
     }
 
+    /// The GPU's budget when its free memory is unknown. 4 GiB by default.
     #[getter]
     fn device_memory_fallback_bytes(&self) -> u64 {
         self.0.device_memory_fallback_bytes
     }
 
+    /// The host's budget when its free memory is unknown. 16 GiB by default.
     #[getter]
     fn host_memory_fallback_bytes(&self) -> u64 {
         self.0.host_memory_fallback_bytes
     }
 
+    /// The percentage of free memory that a plan leaves unused, for the engine and its activations.
+    /// From 0 to 99; 30 by default.
     #[getter]
     fn memory_headroom_percent(&self) -> u8 {
         self.0.memory_headroom_percent
     }
 
+    /// The percentage of a budget that goes to routed experts when they do not get all spare
+    /// memory: when layers are streamed, or with `fill_spare=False`. From 1 to 99; 40 by default.
     #[getter]
     fn expert_cache_share_percent(&self) -> u8 {
         self.0.expert_cache_share_percent
     }
 
+    /// How many layers' non-expert weights are held at once when layers are streamed. 1 by default.
     #[getter]
     fn device_layer_window(&self) -> usize {
         self.0.device_layer_window
     }
 
+    /// How many of the checkpoint's files stay open between reads. 4 by default.
     #[getter]
     fn max_cached_shards(&self) -> usize {
         self.0.max_cached_shards
     }
 
+    /// The most tokens to draft in speculative decoding with the model's multi-token prediction
+    /// (MTP) layers. 3 by default; 0 leaves those layers unloaded.
     #[getter]
     fn embedded_mtp_draft_tokens(&self) -> usize {
         self.0.embedded_mtp_draft_tokens
     }
 
+    /// How many tokens an earlier run must have generated for the planner to use its speed. 1 by
+    /// default.
     #[getter]
     fn minimum_feedback_tokens(&self) -> usize {
         self.0.minimum_feedback_tokens

@@ -1,4 +1,5 @@
-//! The planner. Requests, plans and run records cross as JSON, which is also how users store them.
+//! The planner's functions, which `moeplace.planning` wraps. Requests, plans and run records pass
+//! between Python and Rust as JSON, which is also how users store them.
 
 use moeplace_core::config::WireEnum;
 use moeplace_core::planner::{self as core, EngineName, Plan, RunRecord, Versioned};
@@ -13,7 +14,8 @@ pyo3::create_exception!(
     moeplace,
     PlanError,
     PyValueError,
-    "There is no plan. `device_missing_bytes` and `host_missing_bytes` say how far each budget falls short."
+    "No plan is possible, or a plan cannot be used as asked.\n\nIf memory is the cause, \
+    `device_missing_bytes` and `host_missing_bytes` say how far each budget falls short."
 );
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -40,7 +42,7 @@ fn set_missing(error: &Bound<'_, PyAny>, device_bytes: u64, host_bytes: u64) -> 
     error.setattr("host_missing_bytes", host_bytes)
 }
 
-/// From a request's JSON to a plan's.
+/// Plans for the model of `profile`. Takes the request as JSON, and returns the plan as JSON.
 #[pyfunction]
 fn make_plan(profile: &Bound<'_, ModelProfile>, request: &str) -> PyResult<String> {
     let request = serde_json::from_str(request).map_err(value_error)?;
@@ -60,31 +62,33 @@ fn checked<T: Versioned>(text: &Bound<'_, PyAny>) -> PyResult<String> {
     T::from_json(&json_text(text)?).map_err(value_error)?.to_json().map_err(value_error)
 }
 
-/// A plan's JSON of any version, as the current one.
+/// Validates a plan's JSON of any format version, and returns it in the current version.
 #[pyfunction]
 fn checked_plan(text: &Bound<'_, PyAny>) -> PyResult<String> {
     checked::<Plan>(text)
 }
 
-/// A run record's JSON of any version, as the current one.
+/// Validates a run record's JSON of any format version, and returns it in the current version.
 #[pyfunction]
 fn checked_run_record(text: &Bound<'_, PyAny>) -> PyResult<String> {
     checked::<RunRecord>(text)
 }
 
-/// A number of bytes in binary units, to four digits.
+/// Formats a number of bytes in binary units, to four digits.
 #[pyfunction]
 fn format_size(count: u64) -> String {
     Size(count).to_string()
 }
 
-/// A size to paste into a command: at least `count`, and within 1% of it if that is large.
+/// Formats a size for a command line: at least `count` bytes, and within 1% of that if it is large.
 #[pyfunction]
 fn typed_size(count: u64) -> String {
     Size(count).typed()
 }
 
-/// The slots where the model computes, and those of a host tier or 0, for weights of the `held` sizes.
+/// Returns the numbers of expert slots that a `plan` gives: on the tier that computes, and on the
+/// host tier below it (0 if there is none). `held` has the sizes of the weights as the engine holds
+/// them.
 #[pyfunction]
 fn planned_slots(plan: &str, held: &ModelProfile, is_on_gpu: bool) -> PyResult<(u64, u64)> {
     parsed(plan)?.slots_for(&held.sizes, is_on_gpu).map_err(value_error)
@@ -99,31 +103,32 @@ fn no_plan(cause: core::PlanError) -> PyErr {
     PlanError::new_err(cause.to_string())
 }
 
-/// The usual name of the engine that is called `name`, if there is one.
+/// Returns the canonical name of an engine, given any of its names, or `None` if `name` is unknown.
 #[pyfunction]
 fn engine_name(name: &str) -> Option<&'static str> {
     EngineName::parse(name).ok().map(WireEnum::wire_name)
 }
 
-/// The flags of a plan's engine.
+/// Returns the engine's command-line flags for a `plan`.
 #[pyfunction]
 fn launch_args(plan: &str) -> PyResult<Vec<String>> {
     parsed(plan)?.launch_args().map_err(no_plan)
 }
 
-/// The command that follows a plan.
+/// Returns the whole command that runs a `plan`.
 #[pyfunction]
 fn launch_command(plan: &str) -> PyResult<Vec<String>> {
     parsed(plan)?.launch_command().map_err(no_plan)
 }
 
-/// The caches that a plan's experts pass through, as JSON.
+/// Describes the expert caches of a `plan`, as JSON.
 #[pyfunction]
 fn planned_caches(plan: &str, profile: &ModelProfile) -> PyResult<String> {
     serde_json::to_string(&parsed(plan)?.caches(&profile.sizes)).map_err(value_error)
 }
 
-/// From the JSON of a machine's rates and of a trace's misses, or null, to that of a plan's speed.
+/// Estimates a `plan`'s speed, and returns it as JSON. `inputs` is a JSON pair: the machine's
+/// bandwidths, and the miss rates from a trace or null.
 #[pyfunction]
 fn planned_speed(plan: &str, profile: &ModelProfile, inputs: &str) -> PyResult<String> {
     let (rates, misses) = serde_json::from_str(inputs).map_err(value_error)?;
@@ -131,7 +136,7 @@ fn planned_speed(plan: &str, profile: &ModelProfile, inputs: &str) -> PyResult<S
     serde_json::to_string(&speed).map_err(value_error)
 }
 
-/// What a plan for the CPU leaves the experts of a host with `free_bytes`.
+/// Returns the bytes that a default CPU plan gives the expert cache on a host with `free_bytes`.
 #[pyfunction]
 fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64> {
     core::cache_bytes(&profile.sizes, None, free_bytes).map_err(no_plan)

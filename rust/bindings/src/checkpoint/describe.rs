@@ -1,4 +1,4 @@
-//! What a checkpoint says of itself: its experts' parts, and its cache's counts.
+//! The Python classes that describe a checkpoint: `ExpertPart`, `ShardCache` and `CacheStats`.
 
 use std::sync::Arc;
 
@@ -9,18 +9,20 @@ use pyo3::types::PyTuple;
 
 use super::views::dtype;
 
-/// One weight, scale or bias of an expert: `slot[offset : offset + nbytes].view(dtype).reshape(shape)`.
+/// One weight, scale or bias of an expert, and its place in a slot.
+///
+/// Its values are `slot[offset : offset + nbytes].view(dtype).reshape(shape)`.
 #[pyclass(module = "moeplace", frozen, get_all)]
 pub struct ExpertPart {
-    /// The end of its name on disk, without a layer's or an expert's number.
+    /// The end of its tensor's name on disk, without the layer's or the expert's number.
     name: String,
-    /// uint8 for packed values.
+    /// The numpy dtype of its values; uint8 for packed (block-quantised) values.
     dtype: Py<PyArrayDescr>,
-    /// For packed values, the last length is in bytes.
+    /// Its shape. For packed values, the last dimension is in bytes.
     shape: Py<PyTuple>,
-    /// Where it starts in a slot; a multiple of 64.
+    /// Its byte offset in a slot; a multiple of 64.
     offset: u64,
-    /// Its size.
+    /// Its size in bytes.
     nbytes: u64,
     /// The file format's name for its type, such as `BF16` or `Q4_K`.
     encoding: &'static str,
@@ -47,20 +49,21 @@ impl ExpertPart {
     }
 }
 
-/// A checkpoint's LRU cache of open shards.
+/// A checkpoint's LRU cache of open files (shards). `Checkpoint.cache` returns it.
 #[pyclass(module = "moeplace", frozen)]
 pub struct ShardCache(pub Arc<core::Checkpoint>);
 
 #[pymethods]
 impl ShardCache {
-    /// A snapshot of the counts.
+    /// Returns a snapshot of the counters.
     fn stats(&self) -> CacheStats {
         let core::CacheStats { hits, misses, evictions, open_shards } = self.0.cache_stats();
         CacheStats { hits, misses, evictions, open_shards }
     }
 }
 
-/// What a shard cache has counted. A call counts one hit or miss for each distinct shard.
+/// The counters of a `ShardCache`. A call counts one hit or miss for each distinct shard that it
+/// uses.
 #[pyclass(module = "moeplace", frozen, get_all, eq)]
 #[derive(PartialEq)]
 pub struct CacheStats {

@@ -1,12 +1,13 @@
-//! The way to `moeplace.hub`.
+//! Calls into the Python module `moeplace.hub`, for models on the Hugging Face Hub.
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-/// The module `moeplace.hub`, which imports this one.
+/// The module `moeplace.hub`. It imports this extension, so it is registered with [`set_hub`]
+/// instead of being imported here.
 static HUB: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-/// What a `function` of the hub gives for a `source`, if that names a model on the Hub.
+/// Returns `moeplace.hub.<function>(source)` if `source` names a model on the Hub, or else `None`.
 pub fn ask_hub<'py>(
     function: &str,
     source: &Bound<'py, PyAny>,
@@ -16,7 +17,7 @@ pub fn ask_hub<'py>(
     is_remote.then(|| hub.call_method1(function, (source,))).transpose()
 }
 
-/// Names the module that `Checkpoint` and `ModelProfile.load` ask for what is no path here.
+/// Registers the module that `Checkpoint` and `ModelProfile.load` use for models on the Hub.
 #[pyfunction]
 pub fn set_hub(hub: &Bound<'_, PyAny>) {
     HUB.get_or_init(hub.py(), || hub.clone().unbind());

@@ -1,4 +1,4 @@
-//! `Checkpoint`.
+//! The Python class `Checkpoint`, and the registration of the classes that go with it.
 
 mod describe;
 mod hub;
@@ -40,12 +40,17 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<ShardCache>()
 }
 
-/// A model's experts, straight from its safetensors or GGUF files.
+/// Reads a model's experts directly from its safetensors or GGUF files. Opening reads only headers.
 ///
-/// `path` is a folder, an index, any one of the files, or a model on the Hub, which is downloaded.
-/// Opening reads only headers. `top_k` is for
-/// weights that have no `config.json` beside them. A layer is an index into `profile.moe_layers`.
-/// Within a slot, an expert's parts go in order of name, after any that `part_order` names.
+/// `path` is a folder, an index file, any one of the model's files, or the id of a model on the
+/// Hugging Face Hub, which is downloaded. `max_cached_shards` is how many files stay open between
+/// calls. `top_k`, the number of experts that a token uses, is needed only for weights with no
+/// `config.json` beside them. `part_order` names the parts (see `expert_layout`) to put first in a
+/// slot; the others follow in order of name.
+///
+/// In every method, `layer` is an index into `profile.moe_layers`, so dense layers are not counted.
+/// Raises `CheckpointError` if the files cannot be read, and `DenseModelError` if the model has no
+/// routed experts.
 #[pyclass(module = "moeplace", frozen, weakref)]
 pub struct Checkpoint(pub Arc<core::Checkpoint>);
 
@@ -101,19 +106,21 @@ impl Checkpoint {
         self.0.shards().collect()
     }
 
-    /// The names of all tensors, sorted.
+    /// Returns the names of all tensors, sorted.
     fn tensor_names(&self) -> Vec<&str> {
         self.0.tensors().iter().map(|tensor| tensor.name.as_str()).collect()
     }
 
-    /// A read-only view of a tensor, without a copy.
+    /// Returns the tensor called `name` as a read-only numpy view of the mapped file, without a
+    /// copy. Raises `KeyError` if there is none.
     fn tensor<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyUntypedArray>> {
         Viewer::new(py).array(&self.0.view(self.find(name)?).map_err(bad_file)?)
     }
 
-    /// Copies a tensor's bytes into `out`: writable uint8 `[nbytes]`. Unlike a copy from a view, this
-    /// leaves no page of the file in the process's resident memory. The keywords are as for
-    /// `read_into`.
+    /// Copies the bytes of the tensor called `name` into `out`, a writable uint8 array `[nbytes]`.
+    ///
+    /// Unlike copying from a view, this leaves no page of the file in the process's resident
+    /// memory. `direct` and `wait` are as for `read_into`.
     #[pyo3(signature = (name, out, *, direct=false, wait=true))]
     fn read_tensor(
         &self,
@@ -129,7 +136,8 @@ impl Checkpoint {
         PendingRead::finish_or_return(py, read.map_err(bad_request)?, out, wait)
     }
 
-    /// Read-only views of an expert's parts, by their tensors' names on disk.
+    /// Returns read-only views of the parts of one `expert` of an MoE `layer`, as a dict by the
+    /// tensors' names on disk.
     fn expert<'py>(
         &self,
         layer: &Bound<'py, PyAny>,
@@ -140,7 +148,10 @@ impl Checkpoint {
         Viewer::new(layer.py()).by_name(views.iter().flatten())
     }
 
-    /// For each distinct expert of `routing`, what `expert` returns. Open shards are used first.
+    /// Returns a dict from each distinct expert id in `routing` to what `expert` returns for it.
+    ///
+    /// `routing` holds the experts that one MoE `layer` chose for some tokens. Files that are
+    /// already open are used first.
     fn fetch<'py>(
         &self,
         layer: &Bound<'py, PyAny>,
@@ -159,15 +170,19 @@ impl Checkpoint {
         Ok(experts)
     }
 
-    /// The parts of a layer's experts, and where `read_into` puts each in a slot.
+    /// Returns the parts (weights, scales and biases) of an expert of this MoE `layer`, each with
+    /// the offset in a slot at which `read_into` puts it.
     fn expert_layout(&self, layer: &Bound<'_, PyAny>) -> PyResult<Vec<ExpertPart>> {
         let any =
             ExpertId::new(self.0.profile(), index("layer", layer)?, 0).map_err(bad_request)?;
         self.0.layout(any).iter().map(|part| ExpertPart::new(layer.py(), part)).collect()
     }
 
-    /// int32 `[layers, experts]`: how many bytes into a page of 4,096 an expert's slot should start.
-    /// A direct read then goes straight into it, without a copy.
+    /// Returns the best alignment of each expert's slot for direct I/O, as int32 `[layers,
+    /// experts]`.
+    ///
+    /// If a slot starts this many bytes into a 4,096-byte page, a read with `direct=True` goes
+    /// straight into it, without an extra copy.
     fn direct_leads<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyUntypedArray>> {
         let profile = self.0.profile();
         let fill = |out: &mut [i32]| {
@@ -177,11 +192,13 @@ impl Checkpoint {
         Ok(arrays::new_with(py, &[profile.moe_layers.len(), profile.num_experts], fill)?.0)
     }
 
-    /// Copies `loads`, rows (layer, expert, slot), into `out`: writable uint8 `[slots, slot_bytes]`.
+    /// Copies experts into slots. `loads` has rows of (layer, expert, slot), and `out` is a
+    /// writable uint8 array `[slots, slot_bytes]`.
     ///
-    /// With `wait=False` it returns at once; leave those slots alone until the result's `wait()` has
-    /// returned. With `direct=True` it reads past the page cache, where the system can. After an
-    /// error, any of the slots may be partly written: cancel the placement.
+    /// With `wait=False` it returns a `PendingRead` at once; do not touch those slots until its
+    /// `wait()` has returned. With `direct=True` it bypasses the page cache, where the system can.
+    /// After an error, any of the slots may be partly written, so cancel the placement that `loads`
+    /// came from.
     #[pyo3(signature = (loads, out, *, wait=true, direct=false))]
     fn read_into(
         &self,

@@ -1,4 +1,4 @@
-//! `PendingRead`.
+//! The Python class `PendingRead`.
 
 use moeplace_core::checkpoint as core;
 use pyo3::exceptions::PyRuntimeError;
@@ -7,16 +7,20 @@ use pyo3::prelude::*;
 use crate::arrays::SlotBuffer;
 use crate::errors::bad_file;
 
-/// A read in the background. It keeps its buffer alive, and dropping it waits for the read.
+/// A background read, which `Checkpoint.read_into` and `read_tensor` return with `wait=False`.
+///
+/// It keeps the target buffer alive, and dropping it waits for the read.
 #[pyclass(module = "moeplace", frozen)]
 pub struct PendingRead {
-    /// First, so that it has ended before the buffer is let go.
+    /// Declared first, so that it is dropped, which waits for the read, before the buffer is
+    /// released.
     read: core::PendingRead,
     _out: SlotBuffer,
 }
 
 impl PendingRead {
-    /// A `read` into `out`. With `wait` it is finished here, and there is nothing to return.
+    /// With `wait`, waits for the `read` into `out` and returns `None`. Otherwise returns a handle
+    /// on it.
     pub fn finish_or_return(
         py: Python<'_>,
         read: core::PendingRead,

@@ -1,4 +1,4 @@
-//! `ModelProfile`.
+//! The Python class `ModelProfile`.
 
 use std::ffi::CString;
 use std::hash::{Hash, Hasher};
@@ -14,7 +14,8 @@ use super::hub::ask_hub;
 use crate::arguments::{value_error, wrong_type};
 use crate::errors::bad_file;
 
-/// Other doubts are about the sizes alone, and are left to a plan's explanation.
+/// Issues a Python warning if tensors are missing. A profile's other warnings concern only its
+/// sizes, and are left to a plan's explanation.
 pub fn warn_of_missing_tensors(
     py: Python<'_>,
     path: &Path,
@@ -29,7 +30,9 @@ pub fn warn_of_missing_tensors(
     })
 }
 
-/// A model's layers, and how many bytes they take. Profiles compare by all but their `name`.
+/// A model's layers and their sizes in bytes: what the planner needs to know about it.
+///
+/// Get one from `ModelProfile.load` or `Checkpoint.profile`. Equality ignores `name`.
 #[pyclass(module = "moeplace", frozen, eq, hash)]
 pub struct ModelProfile {
     pub sizes: model::ModelProfile,
@@ -59,31 +62,32 @@ impl ModelProfile {
 
 #[pymethods]
 impl ModelProfile {
-    /// The model's own number for each layer that has routed experts, without MTP layers.
+    /// The model's own index of each layer that has routed experts. Multi-token prediction (MTP)
+    /// layers are not included.
     #[getter]
     fn moe_layers(&self) -> &[usize] {
         &self.sizes.moe_layers
     }
 
-    /// Routed experts in each of those layers.
+    /// The number of routed experts in each MoE layer.
     #[getter]
     fn num_experts(&self) -> usize {
         self.sizes.num_experts
     }
 
-    /// Experts routed for each token.
+    /// The number of experts that a token is routed to in each MoE layer.
     #[getter]
     fn top_k(&self) -> usize {
         self.sizes.top_k
     }
 
-    /// All layers, dense ones too, but without MTP layers.
+    /// The number of layers, dense ones included. Multi-token prediction layers are not counted.
     #[getter]
     fn num_layers(&self) -> usize {
         self.sizes.num_layers
     }
 
-    /// How many multi-token prediction layers there are.
+    /// The number of multi-token prediction (MTP) layers, which speculative decoding uses.
     #[getter]
     fn mtp_layers(&self) -> usize {
         self.sizes.mtp_layers
@@ -101,7 +105,7 @@ impl ModelProfile {
         &self.sizes.expert_bytes
     }
 
-    /// Room for any one expert, with its parts aligned.
+    /// The size of a slot: enough for the largest expert, with its parts aligned.
     #[getter]
     fn slot_bytes(&self) -> u64 {
         self.sizes.slot_bytes
@@ -113,13 +117,13 @@ impl ModelProfile {
         &self.sizes.layer_bytes
     }
 
-    /// The size of all MTP tensors, their experts included.
+    /// The size of all multi-token prediction (MTP) tensors, their experts included.
     #[getter]
     fn mtp_bytes(&self) -> u64 {
         self.sizes.mtp_bytes
     }
 
-    /// The longest request that the model takes, if that is known.
+    /// The model's maximum context length in tokens, or `None` if it is unknown.
     #[getter]
     fn max_context_tokens(&self) -> Option<u64> {
         self.sizes.max_context_tokens
@@ -131,13 +135,15 @@ impl ModelProfile {
         self.sizes.estimated
     }
 
-    /// How the experts are stored: "numbered" or "stacked" in safetensors, or "gguf".
+    /// How the experts are stored: "numbered" (safetensors, with tensors for each expert),
+    /// "stacked" (safetensors, with a layer's experts in one tensor) or "gguf".
     #[getter]
     fn storage(&self) -> &'static str {
         self.sizes.storage.wire_name()
     }
 
-    /// The format of a quantised safetensors model's experts, such as "fp8" or "mlx".
+    /// The format of a quantised safetensors model's experts, such as "fp8" or "mlx". `None` for
+    /// GGUF, and for a model that is not quantised.
     #[getter]
     fn quantization(&self) -> Option<&'static str> {
         self.sizes.quantization.map(WireEnum::wire_name)
@@ -149,20 +155,23 @@ impl ModelProfile {
         self.sizes.is_for_mlx
     }
 
-    /// Experts that return their input, and need no slot. Their ids follow those of the real ones.
+    /// The number of experts that only return their input, and so need no slot. Their ids follow
+    /// those of the real experts.
     #[getter]
     fn identity_experts(&self) -> usize {
         self.sizes.identity_experts
     }
 
-    /// What may be wrong with these figures.
+    /// Messages that say why these sizes may be wrong. Usually empty.
     #[getter]
     fn warnings(&self) -> Vec<&str> {
         self.sizes.warnings.iter().map(|warning| warning.detail.as_str()).collect()
     }
 
-    /// The profile of a local checkpoint, of a model on the Hub, or of a bare `config.json`, which
-    /// gives an estimate. It never reads weights.
+    /// Returns the profile of a model, without reading its weights.
+    ///
+    /// `source` is the path of a checkpoint, the id of a model on the Hugging Face Hub, or the path
+    /// of a `config.json` alone, from which the sizes are estimated.
     #[staticmethod]
     fn load<'py>(source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         let (py, expected) = (source.py(), "a path, or a model's id on the Hub");
@@ -175,7 +184,7 @@ impl ModelProfile {
         Ok(Bound::new(py, Self::local(sizes, entry.as_deref()))?.into_any())
     }
 
-    /// Every field by name, as plain values.
+    /// Returns every field by name, as values that JSON can hold.
     fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let json = serde_json::to_string(&self.sizes).map_err(value_error)?;
         let fields = py.import("json")?.call_method1("loads", (json,))?.cast_into::<PyDict>()?;
@@ -183,7 +192,8 @@ impl ModelProfile {
         Ok(fields)
     }
 
-    /// The reverse of `to_dict`.
+    /// Builds a profile from what `to_dict` returned. Raises `ValueError` if the fields are
+    /// inconsistent.
     #[staticmethod]
     fn from_dict(fields: &Bound<'_, PyDict>) -> PyResult<Self> {
         let fields = fields.copy()?;
@@ -193,7 +203,8 @@ impl ModelProfile {
         Ok(Self { sizes, name })
     }
 
-    /// A copy with some fields changed, for an engine whose weights differ from those on disk.
+    /// Returns a copy with the given fields changed, such as for an engine whose weights differ in
+    /// size from those on disk.
     #[pyo3(signature = (**changes))]
     fn replace(&self, py: Python<'_>, changes: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
         let fields = self.to_dict(py)?;
@@ -201,7 +212,8 @@ impl ModelProfile {
         Self::from_dict(&fields)
     }
 
-    /// The profile of an engine that loads no MTP layers, and whose other weights have these sizes.
+    /// Returns the profile of the model as an engine holds it: without MTP layers, with
+    /// `layer_bytes` of non-expert weights in the layers, and with `outside_bytes` outside them.
     fn _as_held(&self, outside_bytes: u64, layer_bytes: Vec<u64>) -> PyResult<Self> {
         let sizes = self.sizes.as_held(outside_bytes, layer_bytes).map_err(value_error)?;
         Ok(Self { sizes, name: self.name.clone() })

@@ -1,4 +1,5 @@
-//! What `moeplace.hub` needs to make a profile from files that are elsewhere.
+//! The functions with which `moeplace.hub` chooses a remote model's files, and builds its profile
+//! from their headers.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -20,7 +21,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
 }
 
-/// Of a `model`'s files, the names of its index, or else of all its shards.
+/// Chooses among a `model`'s file `names`: its index, or if it has none, all its shards. A `tag`
+/// such as `Q4_K_M` selects among GGUF files.
 #[pyfunction]
 fn choose_files(model: &str, names: BTreeSet<String>, tag: Option<&str>) -> PyResult<Vec<String>> {
     core::choose_files(model.as_ref(), names, tag).map_err(bad_file)
@@ -32,13 +34,15 @@ fn indexed_shards(name: PathBuf, index: Vec<u8>) -> PyResult<Vec<(String, bool)>
     RemoteModel::with_index(name, index).shards().map_err(bad_file)
 }
 
-/// Whether the header of a file of `size` bytes is longer than this `start` of it.
+/// Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its
+/// header.
 #[pyfunction]
 fn header_goes_on(size: u64, start: &[u8]) -> bool {
     FileStart { name: "".as_ref(), len: size, bytes: start }.is_too_short()
 }
 
-/// A profile from a model's small `files` and, for each shard, its path, size and first bytes.
+/// Builds a profile from a model's configuration and index `files` and, for each of its `shards`,
+/// the path, the size and the first bytes.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
 fn profile_from_headers(

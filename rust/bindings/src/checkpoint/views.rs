@@ -1,4 +1,4 @@
-//! The core's views as numpy arrays.
+//! Wraps the core's views of mapped files as numpy arrays.
 
 use std::sync::Arc;
 
@@ -28,7 +28,8 @@ pub fn dtype(py: Python<'_>, encoding: Encoding) -> PyResult<Bound<'_, PyArrayDe
     Ok(dtype)
 }
 
-/// Makes one call's arrays. Neighbours nearly always have the same file and dtype, and share them.
+/// Builds the arrays of one call. Consecutive views nearly always have the same file and dtype, so
+/// it reuses the last Python object for each.
 pub struct Viewer<'py> {
     py: Python<'py>,
     file: Option<Bound<'py, MappedFile>>,
