@@ -1,4 +1,4 @@
-"""A layer's experts, computed in any order with the very bits of transformers' eager loop."""
+"""Computes a layer's experts in any order, bit-identically to transformers' eager loop."""
 
 import copy
 from collections.abc import Mapping
@@ -10,37 +10,43 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 Weights = Mapping[str, Tensor]
-"""One expert's, by the name of the module's parameter."""
+"""One expert's weights, by the name of the module's parameter."""
 
 
 class ExpertSum:
-    """Keeps each expert's result, and adds them up in order of id, as rounding depends on it."""
+    """The output of one MoE layer, built up one expert at a time.
+
+    Experts are computed in the order in which they arrive. Their results are kept and summed in
+    order of id, as transformers does, because floating-point rounding depends on the order.
+    """
 
     def __init__(self, module: Any, states: Tensor, ids: Tensor, scores: Tensor) -> None:
         self._module, self._states, self._scores = module, states, scores
         self._results: dict[int, tuple[Tensor | None, Tensor]] = {}
         routing = ids.cpu().numpy()
-        # transformers skips the id after the last. For moeplace, padding is -1.
+        # transformers marks padding with the id `num_experts`, and moeplace with -1.
         self.routing = np.where(routing == module.num_experts, -1, routing)
         first = self.routing[0].tolist() if len(routing) == 1 else []
         self._ranks = {expert: rank for rank, expert in enumerate(first)}
-        """For a single token, which needs no gathering: where each expert is in its top-k."""
+        """Each expert's position in the top-k. Set only for a single token, which needs no gather.
+        """
         if len(self._ranks) < len(first):
             self._ranks = {}
         if not self._ranks:
-            # Sorted once for all experts, as each copy to a GPU would wait for its kernels.
+            # Sort once for all experts, as each copy of indices to a GPU would wait for its
+            # kernels.
             by_rank = self.routing.T.ravel()
             order = by_rank.argsort(kind="stable")
             self._starts = by_rank[order].searchsorted(np.arange(module.num_experts + 1)).tolist()
             found = np.stack(np.divmod(order, max(len(routing), 1)))
-            self._found = torch.from_numpy(found).to(states.device)
-            """The rank and the token of each id, in order of expert."""
+            self._positions = torch.from_numpy(found).to(states.device)
+            """For each routed id, its position in the top-k and its token, sorted by expert."""
 
     def add(self, expert: int, weights: Weights) -> None:
         if (rank := self._ranks.get(expert)) is not None:
             tokens, states, scores = None, self._states, self._scores[:, rank : rank + 1]
         else:
-            ranks, tokens = self._found[:, self._starts[expert] : self._starts[expert + 1]]
+            ranks, tokens = self._positions[:, self._starts[expert] : self._starts[expert + 1]]
             states, scores = self._states[tokens], self._scores[tokens, ranks, None]
         module = self._module
         if module.has_gate:
@@ -66,9 +72,9 @@ class ExpertSum:
 
 
 def agrees_with_eager(module: Any) -> bool:
-    """Whether `ExpertSum` gives the bits of this module's own loop, tried on small random weights.
+    """Whether `ExpertSum` is bit-identical to this module's own loop, on small random weights.
 
-    A few families add in float32, or normalise each expert's result.
+    A few model families differ: they add in float32, or normalise each expert's result.
     """
     experts, size, generator = min(module.num_experts, 4), 16, torch.Generator().manual_seed(0)
 

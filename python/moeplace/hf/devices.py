@@ -1,4 +1,4 @@
-"""All that differs between the CPU and a GPU."""
+"""The operations that differ between the CPU and a CUDA GPU: allocating, uploading and waiting."""
 
 import contextlib
 import logging
@@ -16,13 +16,13 @@ from moeplace.hf.weights import Values
 from moeplace.planning import host
 
 Fence = torch.cuda.Event | None
-"""A point in the compute stream. On the CPU, all work before it is already done."""
+"""An event in the compute stream. None on the CPU, where earlier work is always finished."""
 Copy = tuple[Tensor, Tensor, int]
 """A target, its source, and the host slot that the source is in."""
 
 
 class Device:
-    """The CPU. As the faster of two tiers, it stands in for a GPU."""
+    """The CPU. It can also stand in for a GPU, as the upper of two tiers."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -32,29 +32,31 @@ class Device:
         return Hardware(device_free_bytes=0, host_free_bytes=host.free_bytes())
 
     def slots(self, count: int, slot_bytes: int) -> Tensor:
-        """Where the model computes, above a host tier."""
+        """Allocates this device's expert slots, which are filled from a host tier."""
         return torch.empty((count, slot_bytes), dtype=torch.uint8, device=self.place)
 
     def host_buffer(self, count: int, slot_bytes: int) -> Tensor | None:
-        """Memory for a host tier, if the cache's own will not do."""
+        """Allocates the host tier's slots, or returns None to let the cache allocate them."""
         return None
 
     def fence(self) -> Fence:
         return None
 
     def upload(self, copies: list[Copy], after: Fence) -> None:
-        """Starts the copies."""
+        """Starts the copies, which run once the kernels before the fence `after` have finished."""
         for target, source, _ in copies:
             target.copy_(source)
 
     def compute_after_uploads(self) -> None:
-        """Has later kernels wait for the copies that were started. The caller does not wait."""
+        """Makes later kernels wait for the uploads started so far, without blocking the caller."""
 
     def finish_uploads(self) -> None:
-        """Returns when all copies have ended."""
+        """Blocks until all uploads have finished."""
 
     def send(self, values: Values) -> Callable[[], Values]:
-        """Starts to copy `values` here. The result gives them, for kernels that are queued next."""
+        """Starts copying `values` to this device. Returns a function that gives the copies, ready
+        for any kernel that is queued after it is called.
+        """
         return lambda: values
 
 
@@ -70,7 +72,7 @@ class CudaDevice(Device):
             self._stream, self._runtime = torch.cuda.Stream(place), torch.cuda.cudart()
         self._host: Tensor | None = None
         self._pinned: dict[int, int] = {}
-        """By host slot: its address."""
+        """The address of each host slot that has been pinned."""
         self._can_pin = True
         self._uploads: Fence = None
 
@@ -83,8 +85,9 @@ class CudaDevice(Device):
         )
 
     def host_buffer(self, count: int, slot_bytes: int) -> Tensor:
-        """Rows of whole pages, so that each can be pinned when it is first used. A spare page lets
-        direct reads land in place.
+        """Allocates host slots of whole pages, so that each can be pinned when it is first used.
+
+        Each has one spare page, so that its contents can be aligned for direct I/O.
         """
         width = (-(-slot_bytes // mmap.PAGESIZE) + 1) * mmap.PAGESIZE
         pages = mmap.mmap(-1, count * width, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -139,7 +142,9 @@ class CudaDevice(Device):
         return receive
 
     def _pin(self, slot: int) -> None:
-        """In place, as torch's own pinned allocator rounds up to a power of two."""
+        """Pins a host slot in place, because torch's pinned allocator rounds sizes up to a power of
+        two.
+        """
         if slot in self._pinned or not self._can_pin or self._host is None:
             return
         row = self._host[slot]
@@ -147,7 +152,7 @@ class CudaDevice(Device):
             self._pinned[slot] = row.data_ptr()
             return
         self._can_pin = False
-        # CUDA would report the failure again at the next kernel, so one is spent on that.
+        # CUDA reports the failure again at the next kernel, so a dummy kernel absorbs it.
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=self.place)
         message = "only %d of %d host slots could be pinned: uploads from the others are slower"
@@ -168,8 +173,8 @@ def open_device(name: str | torch.device) -> Device:
     if place is None or place.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
     if place.type == "cpu":
-        # oneDNN, and torch's wrapper of it, each keep 1,024 compiled kernels of about 1 MiB. Every
-        # count of tokens that an expert gets makes new ones, so one long prompt would fill both.
+        # oneDNN, and torch's wrapper of it, each cache 1,024 compiled kernels of about 1 MiB. Each
+        # new number of tokens for an expert compiles more, so one long prompt would fill both.
         for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(cache, "64")
         return Device(place)

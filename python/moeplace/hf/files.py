@@ -1,4 +1,4 @@
-"""Where a model's files are."""
+"""Reads a model's configuration, and parses the `dtype` argument of `load`."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,10 @@ from moeplace import CheckpointError, hub
 
 
 def read_config(source: str) -> Any:
-    """From a folder, or from the Hub without the weights. No code of the model's own is run."""
+    """Reads the configuration from a folder, or from the Hub without downloading the weights.
+
+    It never runs code that comes with the model.
+    """
     if Path(source).is_dir():
         path = Path(source, "config.json")
     elif hub.is_remote(source):

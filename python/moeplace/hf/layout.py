@@ -1,6 +1,6 @@
-"""An expert's weights, as its module expects them, from the bytes of a slot.
+"""Turns the bytes of a slot into an expert's weights, in the form that its module expects.
 
-Slots hold the bytes as they are on disk. Where those need converting, it is done at each use.
+Slots hold the bytes as they are on disk. A weight that needs converting is converted at each use.
 """
 
 import math
@@ -28,7 +28,7 @@ class Weight:
     """One of an expert's weights."""
 
     parts: list[str]
-    """The parts of a slot that are joined to make it."""
+    """The parts of a slot that are concatenated to make it, such as gate and up projections."""
     shape: tuple[int, ...]
     dtype: torch.dtype
 
@@ -36,7 +36,10 @@ class Weight:
 def match_parts(
     skeleton: Skeleton, checkpoint: Checkpoint, sources: dict[str, Source]
 ) -> list[dict[str, Weight]]:
-    """For each MoE layer, its experts' weights by name."""
+    """Matches the checkpoint's expert parts to the model's parameters.
+
+    Returns, for each MoE layer, an expert's weights by parameter name.
+    """
     profile, layers = checkpoint.profile, []
     if profile.moe_layers != skeleton.moe_layers():
         raise CheckpointError(f"{profile.name}: its MoE layers are not those of its configuration")
@@ -48,8 +51,9 @@ def match_parts(
             found = [parts[piece] for piece in (source and source.pieces()) or [] if piece in parts]
             if not found or wanted.shape != (profile.num_experts, *_joined_shape(found)):
                 raise CheckpointError(
-                    f"{profile.name}: its tensors do not make {prefix}.{name}, of shape "
-                    f"{tuple(wanted.shape)}, by joining alone"
+                    f"{profile.name}: {prefix}.{name}, of shape {tuple(wanted.shape)}, is missing, "
+                    "has another shape, or needs a conversion at load time that moeplace does not "
+                    "support"
                 )
             weights[name] = Weight([part.name for part in found], wanted.shape[1:], wanted.dtype)
         layers.append(weights)
@@ -61,7 +65,7 @@ def _joined_shape(parts: list[ExpertPart]) -> tuple[int, ...]:
 
 
 def scratch_bytes(weights: dict[str, Weight], layout: list[ExpertPart]) -> int:
-    """What one expert takes beside its slot while it is used: the weights to convert."""
+    """The temporary memory for one expert in use: its weights that must be converted or copied."""
     by_name = {part.name: part for part in layout}
 
     def is_viewed(weight: Weight) -> bool:
@@ -75,11 +79,11 @@ def scratch_bytes(weights: dict[str, Weight], layout: list[ExpertPart]) -> int:
 
 
 class SlotViews:
-    """One layer's experts, from views `[slots, ...]` of their parts."""
+    """Gives an expert's weights from its slot, using one layer's part views `[slots, ...]`."""
 
     def __init__(self, weights: dict[str, Weight], parts: dict[str, Tensor]) -> None:
         self._pieces = {
-            name: _pieces([parts[part] for part in weight.parts])
+            name: _merge_adjacent([parts[part] for part in weight.parts])
             for name, weight in weights.items()
         }
 
@@ -91,12 +95,12 @@ class SlotViews:
         return {name: join(pieces) for name, pieces in self._pieces.items()}
 
 
-def _pieces(parts: list[Tensor]) -> list[Tensor]:
-    """One view of all `parts` if they are neighbours, so that joining them is free."""
-    are_neighbours = all(
+def _merge_adjacent(parts: list[Tensor]) -> list[Tensor]:
+    """Merges `parts` into one view if they are adjacent in the slot, so that no copy is needed."""
+    are_adjacent = all(
         (a.data_ptr() + a[0].nbytes, a.dtype) == (b.data_ptr(), b.dtype) for a, b in pairwise(parts)
     )
-    if len(parts) == 1 or not are_neighbours:
+    if len(parts) == 1 or not are_adjacent:
         return parts
     first = parts[0]
     shape = (len(first), sum(part.shape[1] for part in parts), *first.shape[2:])

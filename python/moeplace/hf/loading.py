@@ -1,4 +1,4 @@
-"""`load`."""
+"""`load`: builds a transformers model, plans its memory, and attaches an expert cache."""
 
 import copy
 import json
@@ -20,7 +20,7 @@ from moeplace.hf.memory import Memory
 from moeplace.hf.observing import Parts
 from moeplace.hf.passes import Passes
 from moeplace.hf.sources import are_experts_only_joined, find_sources
-from moeplace.hf.weights import OUTSIDE, OtherWeights, compute_buffers
+from moeplace.hf.weights import OUTSIDE_LAYERS, NonExpertWeights, compute_buffers
 from moeplace.sizes import as_bytes
 
 
@@ -36,13 +36,18 @@ def load(
     prefetch: bool = True,
     state: str | os.PathLike[str] | None = None,
 ) -> Any:
-    """An ordinary transformers model for inference, whose routed experts live in slots.
+    """Loads a transformers model for inference, with its routed experts in an `ExpertCache`.
 
-    Its logits are those of the fully resident model with eager experts, bit for bit. `memory`, in
-    bytes or as text such as "1200MiB", caps the weights on `device`. With neither it nor a `plan`,
-    the planner decides. `device` defaults to the GPU if there is one, and `dtype` to the model's
-    own. `prefetch` loads the experts that the next layer will probably route to, while that pays.
-    The cache starts warm from the file `state` if that exists; `save_state` writes one.
+    The logits are bit-identical to those of the fully resident model with eager experts.
+
+    `name_or_path` is a model's folder, or its id on the Hugging Face Hub. `memory`, in bytes or as
+    text such as "1200MiB", caps the weights on `device`. With neither it nor a `plan`, the planner
+    decides from the free memory. `device` defaults to the GPU if there is one, and `dtype` to the
+    model's own.
+
+    `policy` chooses which experts to evict. `prefetch` loads the experts that the next layer will
+    probably route to, for as long as that helps. The cache starts warm from the file `state` if
+    that exists; `save_state` writes one.
     """
     if memory is not None and plan is not None:
         raise ValueError("give memory or plan, not both")
@@ -61,37 +66,41 @@ def load(
         cause = "transformers rearranges the published experts of that type as it loads them"
         raise ValueError(f"{source}: moeplace cannot run {config.model_type}: {cause}")
     folder = hub.local_copy(source)
-    survey = Checkpoint(folder)
+    checkpoint = Checkpoint(folder)
     if dtype is None:
-        empty = skeleton.build(source, config, torch_dtype(survey.expert_layout(0)[0].dtype))
+        empty = skeleton.build(source, config, torch_dtype(checkpoint.expert_layout(0)[0].dtype))
     model = empty.model
-    sources = find_sources(model, survey.tensor_names())
-    matched = match_parts(empty, survey, sources)
+    sources = find_sources(model, checkpoint.tensor_names())
+    matched = match_parts(empty, checkpoint, sources)
     compute_buffers(model, target.place)
     for module, weights in zip(empty.experts.values(), matched, strict=True):
         for name in weights:
             delattr(module, name)
-    others = OtherWeights(empty, survey, sources)
+    non_experts = NonExpertWeights(empty, checkpoint, sources)
 
+    # Reopen with the parts of each weight adjacent in a slot, so that one view covers them.
     order = [part for weights in matched for weight in weights.values() for part in weight.parts]
     checkpoint = Checkpoint(
         folder,
         max_cached_shards=(plan or AutomaticPlannerPolicy()).max_cached_shards,
         part_order=list(dict.fromkeys(order)),
     )
-    stored, sizes = checkpoint.profile.replace(name=source), list(map(others.size, empty.layers))
+    stored, sizes = (
+        checkpoint.profile.replace(name=source),
+        list(map(non_experts.size, empty.layers)),
+    )
     if plan is None:
         scratch = max(scratch_bytes(w, checkpoint.expert_layout(n)) for n, w in enumerate(matched))
-        profile = stored._as_held(others.size(OUTSIDE) + scratch, sizes)
+        profile = stored._as_held(non_experts.size(OUTSIDE_LAYERS) + scratch, sizes)
         plan = moeplace.plan(profile, hardware=target.hardware(), memory=cap)
-    profile = stored._as_held(others.size(OUTSIDE), sizes)
+    profile = stored._as_held(non_experts.size(OUTSIDE_LAYERS), sizes)
 
-    held = Memory(plan, profile, target, checkpoint, others, empty.layers, policy, state)
-    passes = Passes(len(matched), held.recover)
+    placed = Memory(plan, profile, target, checkpoint, non_experts, empty.layers, policy, state)
+    passes = Passes(len(matched), placed.recover)
     passes.install(empty)
-    views = [SlotViews(weights, held.tier.parts(n)) for n, weights in enumerate(matched)]
-    SlottedExperts(held.tier, views, passes, prefetch and not plan.streams_layers).install(empty)
-    model.moeplace_parts = Parts(held, passes)
+    views = [SlotViews(weights, placed.tier.parts(n)) for n, weights in enumerate(matched)]
+    SlottedExperts(placed.tier, views, passes, prefetch and not plan.streams_layers).install(empty)
+    model.moeplace_parts = Parts(placed, passes)
     _finish(model, source, folder)
     return model
 
@@ -106,7 +115,7 @@ def _default_device(plan: Plan | None) -> str:
 
 
 def _finish(model: Any, source: str, folder: Path) -> None:
-    """The rest of what `from_pretrained` does."""
+    """Does the rest of what `from_pretrained` would, and disables compiling and saving."""
     model.name_or_path = model.config.name_or_path = source
     try:
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

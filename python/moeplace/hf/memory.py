@@ -1,4 +1,4 @@
-"""Holds a model's weights as a plan says."""
+"""Allocates the expert cache and places the non-expert weights, as a plan says."""
 
 import os
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from moeplace import Checkpoint, ExpertCache, ModelProfile, Plan, _native
 from moeplace.hf.devices import Device
 from moeplace.hf.reader import Reader
 from moeplace.hf.tiers import DeviceTier, HostTier, Tier
-from moeplace.hf.weights import OUTSIDE, OtherWeights, Values
+from moeplace.hf.weights import OUTSIDE_LAYERS, NonExpertWeights, Values
 from moeplace.hf.window import LayerWindow
 
 
 class Memory:
-    """The experts' slots, and the other weights. `held` is the profile of what the model holds."""
+    """All of a model's weight memory: the experts' slots, and the non-expert weights.
+
+    `held` is the profile of the weights as the model holds them, which may differ from the files.
+    """
 
     def __init__(
         self,
@@ -23,22 +26,23 @@ class Memory:
         held: ModelProfile,
         device: Device,
         checkpoint: Checkpoint,
-        others: OtherWeights,
+        non_experts: NonExpertWeights,
         layers: dict[str, nn.Module],
         policy: Literal["predictive", "lru", "lfu"],
         state: str | os.PathLike[str] | None,
     ) -> None:
         slots, host_slots = _native.planned_slots(plan.to_json(), held, device.place.type != "cpu")
-        # What the plan leaves on disk must not fill the page cache instead.
+        # If the plan leaves weights on disk, use direct I/O so that they do not fill the page
+        # cache.
         direct = plan.residency == "dense_disk_stream"
         self.plan, self.reader = plan, Reader(checkpoint, direct)
-        self._device, self._others, self._layers = device, others, list(layers)
+        self._device, self._non_experts, self._layers = device, non_experts, list(layers)
         self._layers_in_host: dict[str, Values] = {}
         self._window = None
         if plan.streams_layers:
-            start = _layer_source(plan, others, self.reader, self._layers_in_host, device)
-            self._window = LayerWindow(others, layers, plan.layer_window, start, device.place)
-        self._read_others()
+            start = _layer_source(plan, non_experts, self.reader, self._layers_in_host, device)
+            self._window = LayerWindow(non_experts, layers, plan.layer_window, start, device.place)
+        self._read_non_experts()
 
         buffer = device.host_buffer(host_slots, held.slot_bytes)
         self.cache = ExpertCache(
@@ -56,33 +60,39 @@ class Memory:
             self.tier = DeviceTier(self.cache, device, slots, policy, plan.resident_layers)
 
     def recover(self) -> None:
-        """After a failed read. Mending the files may have changed them, so all that came from them
-        is read again: two versions are never mixed.
+        """Reloads everything after a failed read.
+
+        Repairing the files may have changed their contents, and weights from two versions must
+        never be mixed.
         """
         self.tier.reset()
         if self._window:
             self._window.forget()
         self.cache.reopen()
         self.reader.checkpoint = self.cache.checkpoint
-        self._read_others()
+        self._read_non_experts()
 
-    def _read_others(self) -> None:
-        plan, others, place = self.plan, self._others, self._device.place
-        for group in [OUTSIDE, *([] if plan.layers_on_disk else self._layers)]:
-            values = others.read(self.reader.tensor, group)
-            if plan.streams_layers and group != OUTSIDE:
+    def _read_non_experts(self) -> None:
+        plan, non_experts, place = self.plan, self._non_experts, self._device.place
+        for group in [OUTSIDE_LAYERS, *([] if plan.layers_on_disk else self._layers)]:
+            values = non_experts.read(self.reader.tensor, group)
+            if plan.streams_layers and group != OUTSIDE_LAYERS:
                 self._layers_in_host[group] = values
             else:
-                others.attach({name: value.to(place) for name, value in values.items()})
+                non_experts.attach({name: value.to(place) for name, value in values.items()})
 
 
 def _layer_source(
-    plan: Plan, others: OtherWeights, reader: Reader, in_host: dict[str, Values], device: Device
+    plan: Plan,
+    non_experts: NonExpertWeights,
+    reader: Reader,
+    in_host: dict[str, Values],
+    device: Device,
 ) -> Callable[[str], Callable[[], Values]]:
-    """What starts to bring a streamed layer to where the model computes."""
+    """Returns the function that starts fetching a streamed layer, from disk or from host memory."""
 
     def from_disk(name: str) -> Callable[[], Values]:
-        read = others.start_reading(reader, name)
+        read = non_experts.start_reading(reader, name)
         return lambda: device.send(read())()
 
     return from_disk if plan.layers_on_disk else lambda name: device.send(in_host[name])

@@ -1,4 +1,4 @@
-"""Reads of the weights other than routed experts."""
+"""Reads the non-expert weights from a checkpoint into torch tensors."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from moeplace.hf.layout import torch_dtype
 
 
 class Reader:
-    """Reads tensors, and counts. With `direct`, it reads past the page cache."""
+    """Reads tensors, and counts the bytes read. With `direct`, it bypasses the page cache."""
 
     def __init__(self, checkpoint: Checkpoint, direct: bool) -> None:
         self.checkpoint, self._direct = checkpoint, direct
@@ -17,7 +17,7 @@ class Reader:
         self.bytes_read = 0
 
     def start(self, name: str) -> Callable[[], torch.Tensor]:
-        """Reads in the background. The result waits for that, and gives the tensor."""
+        """Starts a background read. Returns a function that waits for it and gives the tensor."""
         if name not in self._kinds:
             view = self.checkpoint.tensor(name)
             self._kinds[name] = torch_dtype(view.dtype), view.shape

@@ -1,4 +1,4 @@
-"""A model's modules without their weights, and whether moeplace can run it."""
+"""Builds a model's modules without their weights, and checks that moeplace can run it."""
 
 import re
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from moeplace.hf.arithmetic import agrees_with_eager
 
 @dataclass
 class Skeleton:
+    """A transformers model on the meta device, and the modules of it that moeplace hooks into."""
+
     model: Any
     layers: dict[str, nn.Module]
     """The decoder's layers, by name."""
@@ -31,13 +33,13 @@ class Skeleton:
 
 
 def layer_of(name: str) -> str:
-    """`model.layers.3` of `model.layers.3.mlp`; empty for a name without a number."""
+    """The layer in a name: `model.layers.3` for `model.layers.3.mlp`. Empty if it has no number."""
     found = re.match(r".*?\.\d+(?=\.)", name)
     return found[0] if found else ""
 
 
 def build(name: str, config: Any, dtype: torch.dtype) -> Skeleton:
-    """Takes no memory and reads no weights. A model that cannot be run is a ValueError."""
+    """Builds the model with no weights. Raises ValueError if moeplace cannot run it."""
 
     def refuse(cause: str) -> ValueError:
         kind = (config.architectures or [type(config).__name__])[0]
@@ -56,18 +58,18 @@ def build(name: str, config: Any, dtype: torch.dtype) -> Skeleton:
     with torch.device("meta"):
         model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
 
-    # The experts interface marks the modules that call it.
+    # transformers sets this attribute on the modules that use its experts interface.
     experts = {key: part for key, part in model.named_modules() if hasattr(part, "is_concatenated")}
     if not experts:
         if any("experts" in key for key, _ in model.named_modules()):
             raise refuse("its experts do not go through transformers' experts interface")
         raise refuse("it is a dense model, with no routed experts to place")
-    homes = [layer_of(key) for key in experts]
-    stacks = {home.rpartition(".")[0] for home in homes}
-    if len(stacks) > 1 or "" in stacks or len(set(homes)) < len(homes):
-        raise refuse("it has experts other than one set in each layer of its decoder")
+    expert_layers = [layer_of(key) for key in experts]
+    stacks = {layer.rpartition(".")[0] for layer in expert_layers}
+    if len(stacks) > 1 or "" in stacks or len(set(expert_layers)) < len(expert_layers):
+        raise refuse("it has several expert modules in a layer, or some outside its decoder")
     if not all(map(agrees_with_eager, {type(part): part for part in experts.values()}.values())):
-        raise refuse("its experts compute in a way of their own, so the output would change")
+        raise refuse("its experts use non-standard arithmetic, so the output would change")
     (stack,) = stacks
     layers = {f"{stack}.{key}": layer for key, layer in model.get_submodule(stack).named_children()}
     return Skeleton(model.eval(), layers, experts)

@@ -19,14 +19,15 @@ from transformers.core_model_loading import (
 
 @dataclass
 class Source:
-    """How one weight is made, or several that one conversion gives."""
+    """The tensors on disk and the conversion that make one weight, or several weights at once."""
 
     targets: list[str]
     converter: Any
     tensors: list[tuple[str, Any]] = field(default_factory=list)
-    """Each one's name on disk, and the converter's pattern that it matches."""
+    """Each tensor's name on disk, and the converter's pattern that it matches."""
 
     def realize(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """Reads the tensors with `read` and converts them. Returns the weights by name."""
         if self.converter is None:
             return {self.targets[0]: read(self.tensors[0][0])}
         converter = copy.deepcopy(self.converter)
@@ -38,9 +39,9 @@ class Source:
         }
 
     def pieces(self) -> list[str] | None:
-        """For a weight of all experts: the names on disk that, joined in order, make the first.
+        """For a weight that stacks all experts: the tensors that, concatenated, make expert 0.
 
-        None if it takes more than joining.
+        None if the conversion does more than stack and concatenate.
         """
         if self.converter is None:
             return [self.tensors[0][0]]
@@ -51,7 +52,7 @@ class Source:
 
 
 def are_experts_only_joined(model: Any, modules: list[str]) -> bool:
-    """Whether no rule does more than join tensors to make the weights of these expert `modules`."""
+    """Whether transformers only stacks and concatenates tensors to load these expert `modules`."""
     names = [name for name in model.state_dict() if name.rpartition(".")[0] in modules]
     return all(
         _only_joins(rule)
@@ -67,7 +68,7 @@ def _only_joins(converter: Any) -> bool:
 
 
 def find_sources(model: Any, names: list[str]) -> dict[str, Source]:
-    """By the name of a weight. Tensors that the model has no use for are left out."""
+    """Maps each weight's name to its source among the tensor `names`. Ignores unused tensors."""
     rules, wanted = get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]

@@ -1,4 +1,4 @@
-"""Where experts are computed from: the cache's own slots, or a GPU's that the cache feeds."""
+"""The memory tier that experts are computed from: the host cache, or GPU slots that it feeds."""
 
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -20,16 +20,18 @@ class Tier(Protocol):
         """Each routed expert and its slot, which holds it until the next is asked for."""
 
     def parts(self, layer: int) -> dict[str, Tensor]:
-        """Views `[slots, ...]`."""
+        """Views `[slots, ...]` of each part of a layer's experts, by the part's name."""
 
     def counts(self) -> tuple[int, PoolStats, PoolStats | None]:
-        """Its slots, its counters, and those of a host tier below it."""
+        """The tier's number of slots, its counters, and those of the host tier below it, if any."""
 
     def reset(self) -> None:
-        """Forgets whatever it holds beside the cache."""
+        """Forgets the experts that the tier holds outside the host cache."""
 
 
 class HostTier:
+    """The CPU computes directly from the cache's slots."""
+
     def __init__(self, cache: ExpertCache) -> None:
         self._cache = cache
 
@@ -53,9 +55,9 @@ class HostTier:
 
 
 class DeviceTier:
-    """Slots on a GPU. Their misses are served by the cache, and uploaded a round at a time.
+    """Slots on a GPU. The host cache serves their misses, which are uploaded as they become ready.
 
-    The experts of the last `resident_layers` stay once they are there, so the cache can drop them.
+    The experts of the last `resident_layers` are never evicted, so the host cache can drop them.
     """
 
     def __init__(
@@ -68,7 +70,7 @@ class DeviceTier:
         # Weights that are wider than planned may have left fewer slots.
         pinned[len(layers) - min(resident_layers, (slots - 1) // profile.num_experts) :] = True
         self._pool = ExpertPool(*pinned.shape, slots=slots, policy=policy, pinned=pinned)
-        # A new pool takes its pinned experts to be loaded.
+        # A new pool assumes that its pinned experts are loaded, but these slots start empty.
         self._pool.clear()
         raw = device.slots(slots, profile.slot_bytes)
         self._host_parts = [cache.parts(layer) for layer in layers]
@@ -81,10 +83,11 @@ class DeviceTier:
             }
             for layer in layers
         ]
-        # The last of a top-k are guessed wrong so often that they cost more than they save.
+        # Prefetch only the likeliest experts: the last of a predicted top-k are wrong so often that
+        # they cost more than they save.
         self._guesses = profile.top_k - profile.top_k // 4
         self._is_sound = True
-        """Whether the slots hold what the pool says. An interrupt can come anywhere."""
+        """Whether the slots hold what the pool says. False after an interrupted `serve`."""
 
     def serve(
         self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
@@ -135,7 +138,9 @@ class DeviceTier:
         self._device.upload(copies, after=fence)
 
     def _prefetch(self, layer: int, guesses: NDArray[np.int32], fence: Fence) -> None:
-        """Uploads the guesses that the cache holds. Waiting for the disk would stall this layer."""
+        """Uploads the predicted experts that are in the host cache. A disk read would stall this
+        layer.
+        """
         held = guesses[self._cache.slot_map(layer)[guesses] >= 0]
         loads = dict(prefetch_experts(self._pool, layer, held).loads[:, 1:].tolist())
         for ready in self._begin(layer, list(loads), prefill=False):

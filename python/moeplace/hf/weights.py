@@ -1,4 +1,4 @@
-"""The weights other than routed experts."""
+"""Loads the non-expert weights: attention, routers, shared experts, embeddings and the rest."""
 
 import re
 import weakref
@@ -16,24 +16,29 @@ from moeplace.hf.skeleton import Skeleton, layer_of
 from moeplace.hf.sources import Source
 
 Values = dict[str, Tensor]
-OUTSIDE = ""
-"""The group of the weights that are in no layer of the decoder."""
+OUTSIDE_LAYERS = ""
+"""The name of the group of weights that are in no decoder layer. Each layer is a group too."""
 
 
-class OtherWeights:
-    """Gives the model empty tensors for these weights, and reads their values a group at a time."""
+class NonExpertWeights:
+    """The model's weights other than routed experts.
+
+    It gives the model empty tensors for them. Their values are then read, attached and detached a
+    group at a time.
+    """
 
     def __init__(
         self, skeleton: Skeleton, checkpoint: Checkpoint, sources: dict[str, Source]
     ) -> None:
-        # The model holds this. Without a cycle, dropping the model frees its memory at once.
+        # The model owns this object. Without a reference cycle, dropping it frees the memory at
+        # once.
         self._model = weakref.proxy(skeleton.model)
         self.dtype: torch.dtype = skeleton.model.config.dtype
         self._sources, self._name = sources, checkpoint.profile.name
         self._groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        """By layer and name: a meta tensor with the weight's shape and type."""
+        """By group and name: a meta tensor with the weight's shape and dtype."""
         self._held: Values = {}
-        """By name: the model's own tensor, whose data comes and goes."""
+        """By name: the model's own tensor, whose data is attached and detached."""
 
         aliases: dict[int, list[str]] = defaultdict(list)
         state = self._model.state_dict(keep_vars=True)
@@ -44,7 +49,7 @@ class OtherWeights:
             for name, sharers in self._untied(checkpoint, names).items():
                 is_upcast = any(re.search(pattern, name) for pattern in upcast)
                 wanted = state[name].float() if is_upcast else state[name]
-                layer = layer_of(name) if layer_of(name) in skeleton.layers else OUTSIDE
+                layer = layer_of(name) if layer_of(name) in skeleton.layers else OUTSIDE_LAYERS
                 self._groups[layer][name] = wanted
                 self._held[name] = self._install(
                     sharers, wanted.dtype, isinstance(state[name], nn.Parameter)
@@ -54,15 +59,15 @@ class OtherWeights:
         return sum(wanted.nbytes for wanted in self._groups[group].values())
 
     def start_reading(self, reader: Reader, group: str) -> Callable[[], Values]:
-        """Reads a group in the background. The result waits for that, and gives its values."""
+        """Starts reading a group. Returns a function that waits for that and gives its values."""
         names = {
             stored for name in self._groups[group] for stored, _ in self._sources[name].tensors
         }
-        coming = {name: reader.start(name) for name in sorted(names)}
-        return lambda: self.read(lambda name: coming.pop(name)(), group)
+        pending = {name: reader.start(name) for name in sorted(names)}
+        return lambda: self.read(lambda name: pending.pop(name)(), group)
 
     def read(self, read_tensor: Callable[[str], Tensor], group: str) -> Values:
-        """A group's values, in host memory."""
+        """Reads and converts a group's values, in host memory."""
         values: Values = {}
         for name, wanted in self._groups[group].items():
             if name not in values:
@@ -87,8 +92,9 @@ class OtherWeights:
         self.attach(empty)
 
     def _untied(self, checkpoint: Checkpoint, names: list[str]) -> dict[str, list[str]]:
-        """By the name to read: the names that share it. As in transformers, a tie is broken if the
-        files hold different values.
+        """Groups the `names` of a tied weight: maps each name to read to the names that share it.
+
+        As in transformers, weights are untied if the files hold different values for them.
         """
         if not (stored := [name for name in names if name in self._sources]):
             raise CheckpointError(f"{self._name}: it has no tensor for {names[0]}")
@@ -105,7 +111,7 @@ class OtherWeights:
     def _install(self, names: list[str], dtype: torch.dtype, is_parameter: bool) -> Tensor:
         tensor = torch.empty(0, dtype=dtype)
         if is_parameter:
-            # torch chooses some kernels by whether a weight wants gradients, so that is kept.
+            # torch chooses some kernels by `requires_grad`, so it is set as transformers sets it.
             tensor = nn.Parameter(tensor, requires_grad=dtype.is_floating_point)
         for name in names:
             module, _, attribute = name.rpartition(".")
@@ -118,12 +124,12 @@ def compute_buffers(model: Any, place: torch.device) -> None:
     still be meta tensors, so that initialising them is free.
     """
     names = [name for name, _ in model.named_non_persistent_buffers(remove_duplicate=False)]
-    homes = [
+    owners = [
         (model.get_submodule(module), key)
         for module, _, key in (name.rpartition(".") for name in names)
     ]
-    for module, key in homes:
+    for module, key in owners:
         setattr(module, key, torch.empty_like(getattr(module, key), device="cpu"))
     model.initialize_weights()
-    for module, key in homes:
+    for module, key in owners:
         setattr(module, key, getattr(module, key).to(place))
