@@ -4,7 +4,7 @@ use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
 use super::naming;
 use crate::model::{
-    Doubt, Fault, MOST_LAYERS, ModelProfile, Quantization, Storage, Warning, fail, listed,
+    Doubt, Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, fail, listed,
 };
 
 /// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k` is
@@ -23,7 +23,7 @@ pub(super) fn measure(
     };
     let numbered = layer_totals.keys().next_back().map_or(0, |last| last.saturating_add(1));
     let num_layers = hints.main_layers.unwrap_or(numbered);
-    if num_layers > MOST_LAYERS {
+    if num_layers > MAX_LAYERS {
         fail!("it claims an absurd {num_layers} layers");
     }
     let routed = |layer| layers.get(&layer).map_or(0, |parts| experts::size(parts) * count as u64);

@@ -1,4 +1,4 @@
-//! Which engine serves, in which role, and whether a call may move experts.
+//! The base enums: the serving engine, a worker's role, and whether a call may move experts.
 
 use super::wire_enum;
 
@@ -19,7 +19,7 @@ wire_enum! {
 }
 
 wire_enum! {
-    /// A worker's role.
+    /// A worker's role in disaggregated serving.
     #[derive(Default)]
     WorkerType as "worker type" {
         /// Runs both prompts and generation.
@@ -33,7 +33,7 @@ wire_enum! {
 }
 
 wire_enum! {
-    /// Whether a call may move experts.
+    /// Whether a call may change which experts are resident.
     MoEExecMode as "MoE execution mode" {
         /// Keep the current placement.
         Reuse = "reuse",

@@ -1,4 +1,5 @@
-//! The base types: named choices and the planner's policy.
+//! The base types: the enums that users name in JSON and on command lines, and the planner's
+//! policy.
 
 mod kinds;
 mod planner_policy;

@@ -27,7 +27,7 @@ pub enum PolicyError {
     Json(#[from] serde_json::Error),
 }
 
-/// One field of [`AutomaticPlannerPolicy`], for code that goes by name.
+/// One field of [`AutomaticPlannerPolicy`], for code that reads or sets fields by name.
 pub struct PolicyField {
     /// The name, in Rust, Python and JSON.
     pub name: &'static str,
@@ -63,7 +63,7 @@ impl PolicyField {
     }
 }
 
-/// States each field's type, default and range once.
+/// Declares the policy from one list of each field's type, default and valid range.
 macro_rules! planner_policy {
     ($($(#[$doc:meta])* $field:ident: $type:ty = $default:expr, $valid:expr;)+) => {
         /// How the planner turns free memory into budgets, and budgets into a plan.
@@ -98,22 +98,24 @@ planner_policy! {
     device_memory_fallback_bytes: u64 = 4 * GIB, 1..=u64::MAX;
     /// The host budget when free host memory is unknown.
     host_memory_fallback_bytes: u64 = 16 * GIB, 1..=u64::MAX;
-    /// The part of observed free memory kept for runtime state and drift.
+    /// The percentage of free memory that a plan leaves unused, for the engine and its activations.
     memory_headroom_percent: u8 = 30, 0..=99;
-    /// The part of a bounded budget given to routed experts.
+    /// The percentage of a budget that goes to routed experts when they do not get all spare
+    /// memory.
     expert_cache_share_percent: u8 = 40, 1..=99;
     /// Layers kept on the device when layers are streamed.
     device_layer_window: usize = 1, 1..=USIZE_MAX;
     /// Checkpoint shards cached at once.
     max_cached_shards: usize = 4, 1..=USIZE_MAX;
-    /// The most draft tokens when the model has MTP layers; 0 is off.
+    /// The most tokens to draft with the model's multi-token prediction (MTP) layers; 0 turns that
+    /// off.
     embedded_mtp_draft_tokens: usize = 3, 0..=USIZE_MAX;
-    /// Tokens that a prior run must have generated to count.
+    /// The tokens that an earlier run must have generated for the planner to use its speed.
     minimum_feedback_tokens: usize = 1, 1..=USIZE_MAX;
 }
 
 impl AutomaticPlannerPolicy {
-    /// Reads a policy, and returns beside it the names of the fields that it ignored as unknown.
+    /// Reads a policy from JSON. Also returns the names of the unknown fields, which it ignored.
     /// Missing fields take their defaults.
     pub fn from_json(text: &str) -> Result<(Self, Vec<String>), PolicyError> {
         let object: Map<String, Value> = serde_json::from_str(text)?;

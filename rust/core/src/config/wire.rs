@@ -1,12 +1,12 @@
-//! Enums whose members have a lower-case name on the wire.
+//! Enums whose members have a wire name: the lower-case name used in JSON and on command lines.
 
 use std::fmt::Debug;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-/// An enum that is written as a name. `Debug` gives the member's own name.
+/// An enum that is serialised as its members' wire names. `Debug` gives a member's Rust name.
 pub trait WireEnum: Copy + Debug + Serialize + DeserializeOwned + 'static {
-    /// What a member is, for error messages.
+    /// What the enum is called in error messages, such as "runtime type".
     const KIND: &'static str;
     /// Every member, in order of declaration.
     const MEMBERS: &'static [Self];
@@ -33,7 +33,8 @@ pub trait WireEnum: Copy + Debug + Serialize + DeserializeOwned + 'static {
     }
 }
 
-/// A name that no member has. The wording is the SMG gateway's.
+/// The error for a name that no member has. Its wording matches that of Shepherd Model Gateway
+/// (SMG).
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("Unknown {kind}: {name}")]
 pub struct UnknownName {

@@ -1,8 +1,9 @@
-//! How values are stored.
+//! How values are stored: a tensor's encoding, and a checkpoint's quantisation format.
 
 use crate::config::wire_enum;
 
-/// Parts start at multiples of this within a slot: enough for any dtype and vector instruction.
+/// An expert's parts start at multiples of this within a slot, which is enough for any dtype and
+/// vector instruction.
 pub(crate) const PART_ALIGNMENT: u64 = 64;
 
 /// How a tensor's values are stored.
@@ -12,13 +13,13 @@ pub struct Encoding {
     pub name: &'static str,
     /// The name, in numpy or `ml_dtypes`, of a view's items. Packed values are viewed as `uint8`.
     pub dtype: &'static str,
-    /// This many values take `block_bytes`.
+    /// The number of values in a block, which takes `block_bytes`. It is 1 for unpacked types.
     pub(crate) block_values: u64,
     pub(crate) block_bytes: u64,
 }
 
 impl Encoding {
-    /// A ggml type that a fork has added. Its values are bytes to moeplace.
+    /// A ggml type that only a fork or a newer llama.cpp knows. It is treated as raw bytes.
     pub(crate) const UNKNOWN: Self = Self::plain("unknown", "uint8", 1);
 
     pub(crate) const fn plain(name: &'static str, dtype: &'static str, bytes: u64) -> Self {
@@ -33,15 +34,15 @@ impl Encoding {
 wire_enum! {
     /// How the routed experts of a quantised safetensors checkpoint are stored.
     Quantization as "quantization" {
-        /// They are left as they were; only other weights are quantised.
+        /// The experts are not quantised; only other weights are.
         OtherWeightsOnly = "other_weights_only",
         /// FP8 with a scale for each block or row, and activations that are scaled on the fly.
         Fp8 = "fp8",
         /// FP8 with one scale for a tensor, or with fixed scales for activations.
         Fp8PerTensor = "fp8_per_tensor",
-        /// FP8 with a power of two for every 32 values.
+        /// FP8 with a power-of-two scale for every 32 values.
         Mxfp8 = "mxfp8",
-        /// FP4 with a power of two for every 32 values.
+        /// FP4 with a power-of-two scale for every 32 values.
         Mxfp4 = "mxfp4",
         /// FP4 with an FP8 scale for every 16 values.
         Nvfp4 = "nvfp4",

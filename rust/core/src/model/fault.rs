@@ -1,15 +1,15 @@
-//! What is wrong with a description of a model.
+//! The internal error type for an invalid header or configuration.
 
-/// A cause that does not name its file yet.
+/// An error that does not name its file yet. The caller adds the path.
 pub(crate) type Fault = Box<dyn std::error::Error + Send + Sync>;
 
-/// Returns a [`Fault`] made like `format!`.
+/// Returns early with a [`Fault`], whose message is formatted as by `format!`.
 macro_rules! fail {
     ($($message:tt)+) => { return Err(format!($($message)+).into()) };
 }
 pub(crate) use fail;
 
-/// The fault of a model that is sound, but has no routed experts.
+/// The error for a valid model that has no routed experts.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Dense(String);

@@ -1,4 +1,5 @@
-//! What a model is: its sizes, what its configuration says, and how its values are stored. No I/O.
+//! Describes a model without any I/O: its sizes ([`ModelProfile`]), what its configuration says,
+//! and how its values are encoded.
 
 mod config;
 mod encoding;
@@ -13,6 +14,6 @@ pub(crate) use encoding::PART_ALIGNMENT;
 pub use encoding::{Encoding, Quantization};
 pub(crate) use fault::{Dense, Fault, dense, fail};
 pub use profile::{KvLayer, ModelProfile, ProfileError, Storage};
-pub(crate) use profile::{MIN_LOOKUP_BYTES, MOST_LAYERS};
+pub(crate) use profile::{MAX_LAYERS, MIN_LOOKUP_BYTES};
 pub(crate) use warning::listed;
 pub use warning::{Doubt, Warning};

@@ -9,41 +9,44 @@ use crate::config::wire_enum;
 use crate::placement::MAX_EXPERTS;
 
 /// Far more than any model has. It keeps a damaged count from filling memory.
-pub(crate) const MOST_LAYERS: usize = 1 << 16;
-/// The same for bytes. Sums of a few such sizes do not overflow.
-const MOST_BYTES: u64 = 1 << 60;
-/// A table of embeddings is a lookup table from this size up, at which llama.cpp leaves it on disk.
+pub(crate) const MAX_LAYERS: usize = 1 << 16;
+/// The same kind of limit for sizes. Sums of a few such sizes do not overflow.
+const MAX_BYTES: u64 = 1 << 60;
+/// Embedding tables of at least this size count as lookup tables. It is the size from which
+/// llama.cpp leaves them on disk.
 pub(crate) const MIN_LOOKUP_BYTES: u64 = 4 << 30;
 
 /// A model's layers, and how many bytes they take.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelProfile {
-    /// The model's own number for each layer that has routed experts, without MTP layers.
+    /// The model's own index of each layer that has routed experts. Multi-token prediction (MTP)
+    /// layers are not included.
     pub moe_layers: Vec<usize>,
-    /// Routed experts in each of those layers.
+    /// The number of routed experts in each MoE layer.
     pub num_experts: usize,
-    /// Experts routed for each token.
+    /// The number of experts that a token is routed to in each MoE layer.
     pub top_k: usize,
-    /// All layers, dense ones too, but without MTP layers.
+    /// The number of layers, dense ones included, without MTP layers.
     pub num_layers: usize,
-    /// Multi-token prediction layers.
+    /// The number of MTP layers.
     pub mtp_layers: usize,
     /// The size of all tensors.
     pub total_bytes: u64,
     /// By MoE layer: the size of one expert, with its scales and biases.
     pub expert_bytes: Vec<u64>,
-    /// Room for any one expert, with its parts aligned.
+    /// The size of a slot: enough for the largest expert, with its parts aligned.
     pub slot_bytes: u64,
     /// For each of the `num_layers`: its size without its routed experts.
     pub layer_bytes: Vec<u64>,
     /// The size of all MTP tensors, their experts included.
     pub mtp_bytes: u64,
-    /// For each MTP layer that has routed experts: the size of one.
+    /// For each MTP layer that has routed experts: the size of one expert.
     pub mtp_expert_bytes: Vec<u64>,
-    /// What each layer caches of a request, then any second caches. Empty if that is unknown.
+    /// Each layer's KV cache, followed by the compressed caches that some layers keep as well.
+    /// Empty if the configuration does not describe attention.
     pub kv_layers: Vec<KvLayer>,
-    /// The longest request that the model takes.
+    /// The maximum context length, in tokens.
     pub max_context_tokens: Option<u64>,
     /// How the experts are stored.
     pub storage: Storage,
@@ -52,17 +55,18 @@ pub struct ModelProfile {
     /// The size of the input embeddings, of which a token reads one row.
     #[serde(default)]
     pub embedding_bytes: u64,
-    /// The size of the output head, also if it is the embeddings' own tensor.
+    /// The size of the output head, even if it is tied to the embeddings.
     #[serde(default)]
     pub head_bytes: u64,
     /// The size of very large tables, such as of n-grams, of which a token reads a few rows. They
     /// count as part of no layer.
     #[serde(default)]
     pub lookup_bytes: u64,
-    /// Experts that return their input. Their ids follow those of the real ones.
+    /// The number of experts that only return their input. Their ids follow those of the real
+    /// experts.
     #[serde(default)]
     pub identity_experts: usize,
-    /// As `config.json` or GGUF names it.
+    /// The architecture, as `config.json` or the GGUF metadata names it.
     #[serde(default)]
     pub model_type: Option<String>,
     /// `None` for GGUF, and for a model that is not quantised.
@@ -76,15 +80,15 @@ pub struct ModelProfile {
     pub warnings: Vec<Warning>,
 }
 
-/// What one layer caches of a request.
+/// The size of one layer's KV cache, or of its recurrent state, for one request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct KvLayer {
-    /// For each token.
+    /// The bytes cached for each token.
     pub token_bytes: u64,
     /// The most tokens that it keeps, if it is a sliding-window layer.
     pub window: Option<u64>,
-    /// Whatever the number of tokens: a recurrent layer's state.
+    /// The size of a recurrent layer's state, which does not depend on the number of tokens.
     pub state_bytes: u64,
 }
 
@@ -119,7 +123,7 @@ impl ModelProfile {
     pub fn check(&self) -> Result<(), ProfileError> {
         let Self { moe_layers, num_experts, top_k, num_layers, total_bytes, slot_bytes, .. } = self;
         let sum = |sizes: &[u64]| sizes.iter().map(|&bytes| u128::from(bytes)).sum::<u128>();
-        let fault = if *num_experts > MAX_EXPERTS || *total_bytes.max(slot_bytes) > MOST_BYTES {
+        let fault = if *num_experts > MAX_EXPERTS || *total_bytes.max(slot_bytes) > MAX_BYTES {
             format!(
                 "it claims an absurd size: {num_experts} experts in a layer, {total_bytes} bytes"
             )
@@ -160,12 +164,12 @@ impl ModelProfile {
         self.expert_bytes[layers].iter().sum::<u64>() * self.num_experts as u64
     }
 
-    /// What one token reads of the routed experts of some MoE layers.
+    /// The bytes of routed experts that one token reads in some MoE layers.
     pub(crate) fn token_bytes_in(&self, layers: Range<usize>) -> u64 {
         self.expert_bytes[layers].iter().sum::<u64>() * self.top_k as u64
     }
 
-    /// What one token reads of all weights.
+    /// The bytes of all weights that one token reads.
     pub(crate) fn token_bytes(&self) -> u64 {
         let experts = self.token_bytes_in(0..self.moe_layers.len());
         experts + self.layer_bytes.iter().sum::<u64>() + self.head_bytes.min(self.total_bytes)
@@ -175,7 +179,7 @@ impl ModelProfile {
         self.model_type.as_deref() == Some(model_type)
     }
 
-    /// With routed experts that are `factor` times as large.
+    /// A copy whose routed experts are `factor` times as large.
     pub(crate) fn with_experts_scaled(&self, factor: f64) -> Self {
         let scale = |bytes: u64| (bytes as f64 * factor) as u64;
         let expert_bytes = self.expert_bytes.iter().copied().map(scale).collect();
@@ -184,7 +188,7 @@ impl ModelProfile {
         scaled
     }
 
-    /// With layers that are `factor` times as large, as a quantisation would leave them.
+    /// A copy whose layers and experts are `factor` times as large, as after quantisation.
     pub(crate) fn scaled(&self, factor: f64) -> Self {
         let mut scaled = self.with_experts_scaled(factor);
         for bytes in &mut scaled.layer_bytes {
@@ -195,14 +199,15 @@ impl ModelProfile {
         scaled
     }
 
-    /// The largest run of this many `layers`, without their routed experts.
+    /// The largest size of this many consecutive `layers`, without their routed experts.
     pub fn window_bytes(&self, layers: usize) -> u64 {
         let sizes = &self.layer_bytes;
         let runs = sizes.windows(layers.clamp(1, sizes.len()));
         runs.map(|run| run.iter().sum()).max().unwrap_or(0)
     }
 
-    /// The profile of an engine that loads no MTP layers, and whose other weights have these sizes.
+    /// The profile of the model as an engine holds it: without MTP layers or lookup tables, with
+    /// `layer_bytes` of non-expert weights in the layers, and with `outside_bytes` outside them.
     pub fn as_held(&self, outside_bytes: u64, layer_bytes: Vec<u64>) -> Result<Self, ProfileError> {
         let others = layer_bytes.iter().copied().fold(outside_bytes, u64::saturating_add);
         let held = Self {
@@ -218,7 +223,8 @@ impl ModelProfile {
         held.check().map(|()| held)
     }
 
-    /// The size of what is in no layer and no lookup table: embeddings, the head, an image encoder.
+    /// The size of the weights outside all layers and lookup tables: embeddings, the output head,
+    /// an image encoder.
     pub fn outside_bytes(&self) -> u64 {
         self.total_bytes
             - self.routed_bytes()

@@ -1,4 +1,4 @@
-//! What may be wrong with a profile.
+//! Warnings that a profile's sizes may be wrong.
 
 use std::fmt::Display;
 
@@ -13,7 +13,7 @@ wire_enum! {
         UnknownKeys = "unknown_config_keys",
         /// Some rules of its quantisation could not be applied.
         UnknownQuantization = "unknown_quantization_rules",
-        /// No estimate was ever compared with a model of this type.
+        /// The estimate has not been checked against a real model of this type.
         UnknownModelType = "unknown_model_type",
         /// A GGUF file has types that only a fork of llama.cpp knows.
         UnknownTensorTypes = "unknown_tensor_types",
@@ -22,16 +22,16 @@ wire_enum! {
     }
 }
 
-/// A doubt about a profile. Every plan for it repeats this.
+/// A warning about a profile. Every plan for the model repeats it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Warning {
-    /// For programs.
+    /// A stable code, for programs.
     pub code: Doubt,
-    /// For people.
+    /// A message, for people.
     pub detail: String,
 }
 
-/// Some `items` for a message: the first dozen, and how many more there are.
+/// Formats `items` for a message: the first twelve, and how many more there are.
 pub(crate) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     let mut items = items.into_iter();
     let shown: Vec<_> = items.by_ref().take(12).map(|item| format!("{item:.80}")).collect();

@@ -1,20 +1,22 @@
-//! Rewrites the few configurations that have a structure of their own in the usual keys.
+//! Normalises the configurations of the few model families that have their own structure, so that
+//! the other modules see only the usual keys.
 
 use serde_json::{Map, Value, json};
 
 use super::section::positive;
-use crate::model::MOST_LAYERS;
+use crate::model::MAX_LAYERS;
 
 type Section = Map<String, Value>;
 
-/// Files beside `config.json` in which a quantiser describes its work, and that quantiser.
+/// Files beside `config.json` that hold quantisation settings, each with the method that writes it.
 pub(crate) const QUANTIZATION_FILES: [(&str, &str); 3] = [
     ("hf_quant_config.json", "modelopt"),
     ("quantize_config.json", "gptq"),
     ("quant_config.json", "awq"),
 ];
 
-/// Puts a `method`'s `file` into the `config`, whose own keys take precedence.
+/// Merges a quantisation `method`'s settings `file` into the `config`, whose own keys take
+/// precedence.
 pub(crate) fn add_quantization_file(config: &mut Value, method: &str, mut file: Value) {
     let inner = file.get_mut("quantization").map(Value::take);
     let (Some(config), Value::Object(mut rules)) = (config.as_object_mut(), inner.unwrap_or(file))
@@ -53,7 +55,7 @@ fn rename(section: &mut Section, old: &str, new: &str) {
 }
 
 fn take_count(section: &mut Section, key: &str) -> usize {
-    section.remove(key).as_ref().and_then(positive).map_or(0, |n| (n as usize).min(MOST_LAYERS))
+    section.remove(key).as_ref().and_then(positive).map_or(0, |n| (n as usize).min(MAX_LAYERS))
 }
 
 fn dbrx(section: &mut Section) {
@@ -67,7 +69,7 @@ fn dbrx(section: &mut Section) {
     rename(section, "kv_n_heads", "num_key_value_heads");
 }
 
-/// Each expert is one neuron.
+/// In Doge, each expert is a single neuron.
 fn doge(section: &mut Section) {
     if section.remove("is_moe") == Some(true.into()) {
         section.insert("moe_intermediate_size".into(), 1.into());
@@ -76,7 +78,7 @@ fn doge(section: &mut Section) {
     }
 }
 
-/// A multimodal model has a second set of experts, for images.
+/// Multimodal ERNIE has a second set of experts, for images.
 fn ernie(section: &mut Section) {
     if let Some(Value::Array(widths)) = section.get("moe_intermediate_size").cloned() {
         let keys = ["moe_intermediate_size", "image_expert_intermediate_size"];
@@ -101,7 +103,8 @@ fn switch(section: &mut Section) {
     encoder_decoder(section, layers, 1, |layer, step| layer % step == 1 || step == 1);
 }
 
-/// The decoder's `layers` follow the encoder's. `is_moe` takes a layer's number in its own stack.
+/// Describes an encoder-decoder model as one stack, with the encoder's layers first. `is_moe` takes
+/// a layer's index within its own stack, and that stack's sparse step.
 fn encoder_decoder(
     section: &mut Section,
     layers: [usize; 2],

@@ -1,24 +1,26 @@
-//! A model's sizes from its configuration alone. Norms and most biases are too small to count.
+//! Estimates a model's sizes from its configuration alone. Norms and most biases are too small to
+//! count.
 
 use serde_json::Value;
 
 use super::families::{self, STACKED};
 use super::hints::Hints;
 use super::quantization::Rules;
-use super::section::{Asked, Config, HIDDEN, LAYERS, NUM_EXPERTS, TOP_K};
+use super::section::{Config, HIDDEN, LAYERS, NUM_EXPERTS, SeenKeys, TOP_K};
 use super::weights::Weights;
 use super::{dialects, towers, unknown_keys};
 use crate::model::{
-    Doubt, Fault, MIN_LOOKUP_BYTES, MOST_LAYERS, ModelProfile, PART_ALIGNMENT, Quantization,
+    Doubt, Fault, MAX_LAYERS, MIN_LOOKUP_BYTES, ModelProfile, PART_ALIGNMENT, Quantization,
     Storage, Warning, dense, fail, listed,
 };
 
+/// Keys for the number of multi-token prediction (MTP) layers.
 const MTP_LAYERS: &[&str] =
     &["num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"];
 
 pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
-    let (json, asked) = (dialects::in_usual_keys(json), Asked::default());
-    let config = Config::new(&json, &asked);
+    let (json, seen_keys) = (dialects::in_usual_keys(json), SeenKeys::default());
+    let config = Config::new(&json, &seen_keys);
     let hints = Hints::read(config);
     if hints.top_k.is_none() && hints.num_experts.is_none() && config.number(HIDDEN).is_some() {
         return Err(dense("it describes a dense model: it has no routed experts to place"));
@@ -27,7 +29,7 @@ pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
     let num_layers = config.need(LAYERS).map(|layers| layers as usize);
     let num_layers = num_layers.or_else(|fault| config.listed_layers().ok_or(fault))?;
     let mtp_layers = config.number(MTP_LAYERS).map_or(0, |layers| layers as usize);
-    if num_layers.saturating_add(mtp_layers) > MOST_LAYERS {
+    if num_layers.saturating_add(mtp_layers) > MAX_LAYERS {
         fail!("it claims an absurd {num_layers} layers and {mtp_layers} MTP layers");
     }
     let (hidden, rules) = (config.need(HIDDEN)?, Rules::of(config)?);
@@ -49,7 +51,7 @@ pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
     let total_bytes = embeddings
         + head.unwrap_or(0.0)
         + tables
-        + towers::values(config, hidden) * config.value_bytes()
+        + towers::parameter_count(config, hidden) * config.value_bytes()
         + layer_bytes.iter().sum::<f64>()
         + num_experts * expert_bytes.iter().sum::<f64>()
         + mtp_bytes;
@@ -86,7 +88,7 @@ pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
     Ok(profile)
 }
 
-/// What the estimate has passed over, or assumed.
+/// Warnings about the keys and rules that the estimate ignored, and about what it assumed.
 fn warnings(config: Config<'_>, rules: &Rules) -> Vec<Warning> {
     let (model_type, dtype) = (config.family(), config.dtype());
     let mut keys = unknown_keys::unread(config);

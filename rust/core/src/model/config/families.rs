@@ -1,18 +1,19 @@
-//! What a model's type implies that its configuration does not say. Lists hold starts of names.
+//! Facts about model families that their configurations do not state. The lists hold prefixes of
+//! `model_type`.
 
-/// Their published checkpoints hold all experts of a layer in one tensor.
+/// Families whose published checkpoints hold all experts of a layer in one tensor.
 pub(super) const STACKED: &[&str] =
     &["gpt_oss", "llama4", "granitemoe", "qwen3_5", "qwen3_vl", "gemma4", "dbrx", "jetmoe"];
-/// Their feed-forward parts have two matrices, with no gate.
+/// Families whose feed-forward blocks have two matrices, with no gate.
 pub(super) const UNGATED: &[&str] = &["ergo", "nemotron", "nllb", "switch_transformers"];
-/// A dense feed-forward part runs beside the experts of every layer.
+/// Families with a dense feed-forward block beside the experts of every layer.
 pub(super) const DENSE_BESIDE_EXPERTS: &[&str] = &["diffusion_gemma", "doge"];
-/// They have one shared expert, and no key for it.
+/// Families with one shared expert, and no key that says so.
 pub(super) const ONE_SHARED_EXPERT: &[&str] = &["llama4", "hunyuan_v1_moe"];
-/// Attention's output passes a gate, which is projected from the layer's input.
+/// Families that gate attention's output with a projection of the layer's input.
 pub(super) const GATED_ATTENTION: &[&str] =
     &["qwen3_next", "qwen3_5", "qwen4", "afmoe", "minicpm5", "hy_v4"];
-/// Their output head is the embeddings' tensor, unless the configuration says otherwise.
+/// Families whose output head is tied to the embeddings, unless the configuration says otherwise.
 pub(super) const TIED: &[&str] =
     &["gemma4", "diffusion_gemma", "ernie4_5", "lfm2", "jetmoe", "nllb", "switch_transformers"];
 
@@ -36,7 +37,7 @@ pub(crate) fn is_in_transformers(model_type: &str) -> bool {
     IN_TRANSFORMERS.split_whitespace().any(|known| known == name)
 }
 
-/// Whether an estimate was compared with a model of this type.
+/// Whether the estimate has been checked against a real model of this type.
 pub(super) fn is_checked(model_type: &str) -> bool {
     is_in_transformers(model_type) || model_type.starts_with("llada2")
 }

@@ -1,12 +1,13 @@
-//! What a configuration adds to a model's tensors.
+//! Extracts the facts about a model that its tensors do not show, such as top-k and the KV cache's
+//! size.
 
 use serde_json::Value;
 
 use super::mixer::Mixer;
 use super::quantization::Rules;
-use super::section::{Asked, Config, LAYERS, NUM_EXPERTS, TOP_K};
+use super::section::{Config, LAYERS, NUM_EXPERTS, SeenKeys, TOP_K};
 use super::{dialects, unknown_keys, weights};
-use crate::model::{Doubt, KvLayer, MOST_LAYERS, Quantization, Warning, listed};
+use crate::model::{Doubt, KvLayer, MAX_LAYERS, Quantization, Warning, listed};
 
 /// What a model's configuration says that its tensors do not.
 #[derive(Clone, Debug, Default)]
@@ -14,9 +15,10 @@ pub(crate) struct Hints {
     pub top_k: Option<usize>,
     pub num_experts: Option<usize>,
     pub identity_experts: usize,
-    /// Layers numbered from this one up are MTP layers.
+    /// The number of ordinary layers. Any with a higher index are multi-token prediction (MTP)
+    /// layers.
     pub main_layers: Option<usize>,
-    /// The layers that should have experts. Empty if the configuration is too scant to tell.
+    /// The layers that should have experts. Empty if the configuration does not say.
     pub moe_layers: Vec<usize>,
     /// Empty if the configuration does not describe attention.
     pub kv_layers: Vec<KvLayer>,
@@ -27,10 +29,11 @@ pub(crate) struct Hints {
 }
 
 impl Hints {
-    /// For a model whose tensors are at hand, so that only its KV cache is estimated.
+    /// The hints for a model whose tensors are available. Only its KV cache is estimated, so only
+    /// unknown keys that may affect that give a warning.
     pub fn from_config(json: &Value) -> Self {
-        let (json, asked) = (dialects::in_usual_keys(json), Asked::default());
-        let config = Config::new(&json, &asked);
+        let (json, seen_keys) = (dialects::in_usual_keys(json), SeenKeys::default());
+        let config = Config::new(&json, &seen_keys);
         let mut hints = Self::read(config);
         let mut unknown = unknown_keys::unread(config);
         unknown.retain(|key| {
@@ -48,7 +51,7 @@ impl Hints {
     pub(super) fn read(config: Config<'_>) -> Self {
         let count = |keys| config.number(keys).map(|number| number as usize);
         let layers =
-            0..count(LAYERS).or_else(|| config.listed_layers()).unwrap_or(0).min(MOST_LAYERS);
+            0..count(LAYERS).or_else(|| config.listed_layers()).unwrap_or(0).min(MAX_LAYERS);
         let mixers: Result<Vec<_>, _> = layers.clone().map(|n| Mixer::of(config, n)).collect();
         let mixers = mixers.unwrap_or_default();
         let second_caches = mixers.iter().filter_map(|mixer| mixer.second_cache);

@@ -1,4 +1,5 @@
-//! The part of a layer that mixes tokens: attention, or a recurrence that stands in for it.
+//! Sizes the weights and the cache of a layer's token mixer: attention, or a recurrent block
+//! (linear attention, Mamba, a convolution) in its place.
 
 use serde_json::Value;
 
@@ -9,7 +10,7 @@ use crate::model::{Fault, KvLayer};
 /// Recurrent states are kept in float32.
 const STATE_BYTES: f64 = 4.0;
 
-/// A weight matrix: its name within the layer, and its outputs and inputs.
+/// A weight matrix: its name within the layer, its output width and its input width.
 pub(super) type Matrix = (&'static str, f64, f64);
 
 #[derive(Default)]
@@ -25,7 +26,7 @@ enum Kind {
         window: Option<f64>,
     },
     Recurrent,
-    /// A layer that is only a feed-forward part.
+    /// The layer has only a feed-forward block.
     Absent,
 }
 
@@ -40,10 +41,11 @@ impl Mixer {
 
     pub fn attention(config: Config<'_>, layer: usize, window: Option<f64>) -> Result<Self, Fault> {
         let (mut matrices, cached) = match config.number_at(&["kv_lora_rank"], layer) {
-            Some(rank) => latent(config, layer, rank)?,
-            None => grouped(config, layer, window.is_some())?,
+            Some(rank) => latent_attention(config, layer, rank)?,
+            None => grouped_query_attention(config, layer, window.is_some())?,
         };
-        // A decoder also attends to its encoder, and LongCat's layers have two of all but experts.
+        // Two cases have two attention blocks: a decoder layer, which also attends to its encoder,
+        // and a LongCat layer, which has two of everything but the experts.
         let is_decoder = config.number(&["num_encoder_layers"]).is_some_and(|n| layer as f64 >= n);
         let copies = 1 + usize::from(is_decoder || config.is_family(&["longcat"]));
         matrices = matrices.repeat(copies);
@@ -52,15 +54,16 @@ impl Mixer {
             window: window.map(|tokens| tokens as u64),
             state_bytes: 0,
         };
-        let Some(ratio) = compression(config, layer) else {
+        let Some(ratio) = compression_ratio(config, layer) else {
             return Ok(Self {
                 matrices,
                 cache: cache(cached * copies as f64, window),
                 second_cache: None,
             });
         };
-        // DeepSeek-V4's keys are its values. Every `ratio` tokens leave one entry, and where that
-        // is few enough to need an index, a key for that.
+        // DeepSeek-V4 uses one tensor as both keys and values. It compresses every `ratio` tokens
+        // into one entry. At small ratios there are so many entries that an indexer selects among
+        // them, and caches a key for each.
         let index = config.number(&["index_head_dim"]).filter(|_| ratio <= 4.0).unwrap_or(0.0);
         let recent = cache(cached / 2.0, config.number(&["sliding_window"]));
         let second_cache = (ratio > 0.0).then(|| cache((cached / 2.0 + index) / ratio, None));
@@ -68,8 +71,9 @@ impl Mixer {
     }
 }
 
-/// In a model that compresses its history: the tokens for each entry, or 0 if a layer keeps none.
-fn compression(config: Config<'_>, layer: usize) -> Option<f64> {
+/// For a model that compresses its KV cache: the tokens per compressed entry, or 0 if this layer
+/// keeps no compressed cache. `None` for other models.
+fn compression_ratio(config: Config<'_>, layer: usize) -> Option<f64> {
     if let Some(rates) = config.get("compress_rates") {
         let own = config.layer_type(layer).and_then(|kind| rates[kind].as_f64());
         return Some(own.unwrap_or(0.0));
@@ -80,7 +84,7 @@ fn compression(config: Config<'_>, layer: usize) -> Option<f64> {
 
 fn kind(config: Config<'_>, layer: usize) -> Kind {
     let span = config.number(&["sliding_window", "sliding_window_size", "attention_chunk_size"]);
-    // A list of the layers' types overrides these.
+    // A list of layer types overrides these keys, so they count as understood even if unread.
     config.accept(&["full_attention_interval", "layer_group_size", "linear_attn_config"]);
     config.accept(&["attn_type_list", "attn_layer_period", "attn_layer_offset", "compress_ratios"]);
     config.accept(&["no_rope_layers", "sliding_window_pattern", "use_sliding_window"]);
@@ -122,8 +126,12 @@ fn kind(config: Config<'_>, layer: usize) -> Kind {
     Kind::Attention { window: span.filter(|_| slides) }
 }
 
-/// Grouped-query attention: its matrices, and the values that it caches for a token.
-fn grouped(config: Config<'_>, layer: usize, slides: bool) -> Result<(Vec<Matrix>, f64), Fault> {
+/// Grouped-query attention: its matrices, and the number of values that it caches for a token.
+fn grouped_query_attention(
+    config: Config<'_>,
+    layer: usize,
+    slides: bool,
+) -> Result<(Vec<Matrix>, f64), Fault> {
     let hidden = config.need(HIDDEN)?;
     // Some families give their sliding layers, or their other layers, sizes of their own.
     let size = |if_sliding, if_global, usual: Keys<'_>| {
@@ -172,8 +180,13 @@ fn grouped(config: Config<'_>, layer: usize, slides: bool) -> Result<(Vec<Matrix
     Ok((matrices, groups * (key + value) + index))
 }
 
-/// Latent attention (MLA) caches one compressed vector and one rotary key for all heads.
-fn latent(config: Config<'_>, layer: usize, rank: f64) -> Result<(Vec<Matrix>, f64), Fault> {
+/// The same for multi-head latent attention (MLA), which caches one compressed vector and one
+/// rotary key for all heads.
+fn latent_attention(
+    config: Config<'_>,
+    layer: usize,
+    rank: f64,
+) -> Result<(Vec<Matrix>, f64), Fault> {
     let hidden = config.need(HIDDEN)?;
     let heads = config.number_at(HEADS, layer).map_or_else(|| config.need(HEADS), Ok)?;
     let size = |key| config.number_at(&[key], layer).unwrap_or(0.0);
@@ -192,7 +205,7 @@ fn latent(config: Config<'_>, layer: usize, rank: f64) -> Result<(Vec<Matrix>, f
     Ok((matrices, rank + rotary + index))
 }
 
-/// It is usually stored with the queries.
+/// The gate on attention's output, if there is one. It is usually stored in the query projection.
 fn output_gate(config: Config<'_>, width: f64, hidden: f64) -> Option<Matrix> {
     let is_gated = config.is_set("attn_output_gate") || config.is_family(GATED_ATTENTION);
     is_gated.then_some(("self_attn.q_proj", width, hidden))
@@ -211,7 +224,7 @@ fn queries(config: Config<'_>, width: f64, hidden: f64) -> Vec<Matrix> {
 /// Linear attention, Mamba or a short convolution: a state whose size is fixed.
 fn recurrent(config: Config<'_>) -> Result<Mixer, Fault> {
     let hidden = config.need(HIDDEN)?;
-    // The widths that are projected into and out of it, and the size of its state.
+    // The widths of the input and output projections, and the number of values in the state.
     let (inputs, outputs, state) = if let Some(heads) = config.number(&["linear_num_value_heads"]) {
         let key = config.need(&["linear_key_head_dim"])?;
         let values = heads * config.need(&["linear_value_head_dim"])?;
@@ -241,7 +254,7 @@ fn recurrent(config: Config<'_>) -> Result<Mixer, Fault> {
     let taps =
         config.number(&["linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel", "conv_L_cache"]);
     let state_bytes = state * STATE_BYTES + taps.unwrap_or(4.0) * inputs * config.value_bytes();
-    // Rules for quantisation go by the module's name.
+    // Quantisation rules match module names, so use the names that this family has.
     let has = |keys| config.number(keys).is_some();
     let [first, last] = if has(&["linear_num_value_heads"]) {
         ["linear_attn.in_proj_qkvz", "linear_attn.out_proj"]

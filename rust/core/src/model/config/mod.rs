@@ -1,7 +1,7 @@
-//! What a model's `config.json` says, whatever its family calls each thing.
+//! Reads a model's `config.json`, whichever key names its family uses, and estimates sizes from it.
 //!
-//! Sizes are `f64`: it is exact far beyond any real model, takes fractions of a byte, and does not
-//! overflow on nonsense.
+//! Sizes are `f64`, which is exact far beyond any real model, can hold fractions of a byte, and
+//! does not overflow on absurd input.
 
 mod dialects;
 mod estimate;

@@ -1,13 +1,13 @@
-//! Matching a quantiser's rules to modules.
+//! Matches the module patterns of a quantisation configuration against module names.
 //!
-//! Estimates name modules as Qwen does: `model.layers.3.mlp.experts.0.up_proj`. Rules are in the
-//! names of their model's own family.
+//! The estimate names every model's modules as Qwen does: `model.layers.3.mlp.experts.0.up_proj`. A
+//! configuration's rules use its own family's names, so this module translates between the two.
 
 use regex_lite::Regex;
 
-/// What other families call a layer's feed-forward part.
+/// Other families' names for a layer's feed-forward block, `mlp`.
 const BLOCKS: [&str; 5] = ["block_sparse_moe", "feed_forward", "mixer", "ffn", "moe"];
-/// Other names within that part, and the usual ones.
+/// Other families' names within that block, each with the usual name.
 const PARTS: [(&str, &str); 8] = [
     (".w1.", ".gate_proj."),
     (".w3.", ".up_proj."),
@@ -50,7 +50,7 @@ impl Module {
     }
 }
 
-/// The modules that a rule is about, from the most particular kind to the least.
+/// The modules that a rule applies to. Variants go from the most specific to the least.
 pub(super) enum Target {
     /// Whole segments of a name, with a dot on each side.
     Named(String),
@@ -62,8 +62,9 @@ pub(super) enum Target {
 }
 
 impl Target {
-    /// A name, a name with `*`, `re:` and an expression, or a class. `None` if the expression uses
-    /// more than regex-lite has.
+    /// Parses a module name, a name with `*` wildcards, `re:` and a regular expression, or a class
+    /// name. Returns `None` for an unknown class, or an expression that `regex_lite` does not
+    /// support.
     pub fn parse(rule: &str) -> Option<Self> {
         if let Some(source) = rule.strip_prefix("re:") {
             return Self::regex(source);
@@ -98,7 +99,7 @@ impl Target {
         Regex::new(source).ok().map(Self::Matching)
     }
 
-    /// Of two rules for one module, that with the lower rank applies.
+    /// If two rules match a module, the one with the lower rank applies.
     pub fn rank(&self) -> u8 {
         match self {
             Self::Named(_) => 0,

@@ -1,11 +1,11 @@
-//! How many bytes a weight matrix takes, by a configuration's `quantization_config`.
+//! Works out how many bytes each weight matrix takes, from a configuration's `quantization_config`.
 
 use std::cell::Cell;
 
 use serde_json::Value;
 
 use super::modules::{Module, Target};
-use super::section::{Asked, Config};
+use super::section::{Config, SeenKeys};
 use super::unknown_keys;
 use crate::model::{Fault, Quantization, fail};
 
@@ -17,7 +17,8 @@ const SKIP_LISTS: &[&str] = &[
     "exclude_modules",
     "llm_int8_skip_modules",
 ];
-/// Settings of calibration, kernels or activations, and of a KV cache that is counted in full.
+/// Keys that do not change the weights' size. They configure calibration, kernels, activations or
+/// the KV cache, which is always counted unquantised.
 const HARMLESS_KEYS: &str = "
     _load_in_4bit _load_in_8bit activation_scheme autoround_version backend batch_size
     bnb_4bit_compute_dtype bnb_4bit_quant_storage bnb_4bit_quant_type checkpoint_format damp_percent
@@ -29,7 +30,7 @@ const HARMLESS_KEYS: &str = "
 
 #[derive(Clone, Copy)]
 struct Format {
-    /// For each value, with its share of scales and zero points.
+    /// Bits per value, including its share of the scales and zero points.
     bits: f64,
     kind: Quantization,
 }
@@ -40,9 +41,10 @@ const MXFP8: Format = Format { bits: 8.0 + 8.0 / 32.0, kind: Quantization::Mxfp8
 
 struct Rule {
     targets: Vec<Target>,
-    /// `None` leaves the modules as they were.
+    /// `None` leaves the modules unquantised.
     format: Option<Format>,
-    /// The name of a group of compressed-tensors, until it has applied to some module.
+    /// For a compressed-tensors group: the warning to give if it matches no module. Cleared at its
+    /// first match.
     unused_group: Cell<Option<String>>,
 }
 
@@ -50,7 +52,7 @@ struct Rule {
 pub(super) struct Rules {
     plain_bits: f64,
     is_quantized: bool,
-    /// These come before all `ordered`.
+    /// Modules that stay unquantised, whatever the `ordered` rules say.
     skipped: Vec<Target>,
     ordered: Vec<Rule>,
     not_understood: Vec<String>,
@@ -60,9 +62,9 @@ impl Rules {
     pub fn of(config: Config<'_>) -> Result<Self, Fault> {
         let mut rules = Self { plain_bits: 8.0 * config.value_bytes(), ..Self::default() };
         config.accept(SECTIONS);
-        let asked = Asked::default();
+        let seen_keys = SeenKeys::default();
         let section = SECTIONS.iter().find_map(|key| config.inherited(key));
-        let own = section.map(|section| Config { section, asked: &asked, ..config });
+        let own = section.map(|section| Config { section, seen_keys: &seen_keys, ..config });
         let own = own.map(|own| own.nested("quantization").unwrap_or(own));
         // Some models give their experts a format of their own, in either section.
         for (section, key) in [Some(config), own].into_iter().flatten().flat_map(|section| {
@@ -83,12 +85,13 @@ impl Rules {
         Ok(rules)
     }
 
-    /// The size of `values` in the module `name`, such as `model.layers.3.self_attn.q_proj`.
+    /// The size in bytes of this many `values` in the module `name`, such as
+    /// `model.layers.3.self_attn.q_proj`.
     pub fn bytes(&self, name: &str, values: f64) -> f64 {
         values * self.format(name).map_or(self.plain_bits, |format| format.bits) / 8.0
     }
 
-    /// The model's quantisation, by the first of these matrices of `experts` that has any.
+    /// The model's quantisation format: that of the first quantised matrix named in `experts`.
     pub fn kind(&self, mut experts: impl Iterator<Item = String>) -> Option<Quantization> {
         let own = experts.find_map(|name| self.format(&name)).map(|format| format.kind);
         own.or(self.is_quantized.then_some(Quantization::OtherWeightsOnly))
@@ -115,7 +118,8 @@ impl Rules {
         self.ordered.push(Rule { targets, format, unused_group: Cell::new(None) });
     }
 
-    /// The `rules` that can be parsed. The others are noted.
+    /// Parses the module patterns in `rules`. Those that cannot be parsed are recorded as not
+    /// understood.
     fn targets<'a>(&mut self, rules: impl IntoIterator<Item = &'a str>) -> Vec<Target> {
         let mut parse = |rule| {
             let target = Target::parse(rule);
@@ -198,7 +202,8 @@ impl Rules {
     }
 }
 
-/// GPTQ's keys are expressions. One that starts with a minus skips its modules.
+/// Converts an entry of GPTQ's `dynamic` section. Its key is a regular expression, and the prefix
+/// `-:` leaves the matching modules unquantised.
 fn gptq_rule((rule, settings): (String, Value)) -> (String, Value) {
     match rule.strip_prefix("-:") {
         Some(source) => (format!("re:{source}"), false.into()),
@@ -228,13 +233,14 @@ fn unknown_method(section: Config<'_>) -> Fault {
     .into()
 }
 
-/// The format that a `module`'s settings name. The `whole` section has those that they leave out.
+/// The format that a `module`'s settings describe. Missing settings come from the `whole` section.
 fn format_of(module: Config<'_>, whole: Config<'_>) -> Option<Format> {
     let number = |keys| module.number(keys).or_else(|| whole.number(keys));
     let bits = number(&["bits", "num_bits", "w_bit"]).filter(|&bits| bits <= 32.0);
     let group = number(&["group_size", "q_group_size"]).unwrap_or(f64::INFINITY);
     let block = number(&["weight_block_size"]);
-    // Only MLX names no method. A module that it gives bits of its own has integers by default.
+    // Only MLX's configurations name no method. In them, a module with its own settings has integer
+    // values unless it says otherwise.
     let is_mlx = whole.get("quant_method").or(whole.get("quant_algo")).is_none()
         && whole.get("format").is_none();
     let own = method(module);

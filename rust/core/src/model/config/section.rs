@@ -1,11 +1,12 @@
-//! Looking up keys in a configuration, under each name that a family has for them.
+//! Looks up values in a configuration under each name that model families use for them, and records
+//! which keys were looked up.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
 
 use serde_json::Value;
 
-use crate::model::{Fault, MOST_LAYERS};
+use crate::model::{Fault, MAX_LAYERS};
 
 pub(super) const TOP_K: &[&str] = &[
     "num_experts_per_tok",
@@ -24,24 +25,24 @@ pub(super) const HIDDEN: &[&str] = &["hidden_size", "d_model"];
 pub(super) const HEADS: &[&str] = &["num_attention_heads", "n_heads", "num_heads"];
 pub(super) const WIDTH: &[&str] = &["intermediate_size", "ffn_hidden_size"];
 
-/// Names for one thing.
+/// Alternative keys for one setting, in order of preference.
 pub(super) type Keys<'a> = &'a [&'static str];
 
-/// Every key that was looked for. A configuration's other keys are not understood.
-pub(super) type Asked = RefCell<HashSet<&'static str>>;
+/// Every key that was looked up. A configuration's other keys count as not understood.
+pub(super) type SeenKeys = RefCell<HashSet<&'static str>>;
 
-/// One section of a configuration, with the whole beside it.
+/// One section of a configuration, with a reference to its top level.
 #[derive(Clone, Copy)]
 pub(super) struct Config<'a> {
     pub section: &'a Value,
     pub root: &'a Value,
-    pub asked: &'a Asked,
+    pub seen_keys: &'a SeenKeys,
 }
 
 impl<'a> Config<'a> {
     /// The language model's section. A multimodal model nests it.
-    pub fn new(root: &'a Value, asked: &'a Asked) -> Self {
-        let whole = Self { section: root, root, asked };
+    pub fn new(root: &'a Value, seen_keys: &'a SeenKeys) -> Self {
+        let whole = Self { section: root, root, seen_keys };
         whole.section_with_top_k().or_else(|| whole.nested("text_config")).unwrap_or(whole)
     }
 
@@ -60,17 +61,17 @@ impl<'a> Config<'a> {
         self.section.get(key).filter(|value| !value.is_null())
     }
 
-    /// Notes that these `keys` are understood.
+    /// Marks these `keys` as understood, without reading them.
     pub fn accept(self, keys: Keys<'_>) {
-        self.asked.borrow_mut().extend(keys);
+        self.seen_keys.borrow_mut().extend(keys);
     }
 
-    /// In lower case; empty if `key` has no text.
+    /// The string at `key` in lower case, or an empty one if there is none.
     pub fn text(self, key: &'static str) -> String {
         self.get(key).and_then(Value::as_str).unwrap_or_default().to_lowercase()
     }
 
-    /// The same, or else what the top level says.
+    /// The value of `key` in this section, or else at the top level.
     pub fn inherited(self, key: &'static str) -> Option<&'a Value> {
         self.get(key).or_else(|| Self { section: self.root, ..self }.get(key))
     }
@@ -79,7 +80,8 @@ impl<'a> Config<'a> {
         Some(Self { section: self.get(key).filter(|value| value.is_object())?, ..self })
     }
 
-    /// The first of `keys` with a positive whole number. Of one for each layer, the largest.
+    /// The value of the first of `keys` that is a positive whole number. If it is a list with a
+    /// value for each layer, the largest.
     pub fn number(self, keys: Keys<'_>) -> Option<f64> {
         self.accept(keys);
         keys.iter().find_map(|key| match self.get(key)? {
@@ -88,7 +90,7 @@ impl<'a> Config<'a> {
         })
     }
 
-    /// The same, for one `layer`.
+    /// Like [`Self::number`], but the value for one `layer`.
     pub fn number_at(self, keys: Keys<'_>, layer: usize) -> Option<f64> {
         let own = |key: &&'static str| match self.get(key)? {
             Value::Array(each) => positive(each.get(layer)?),
@@ -104,6 +106,7 @@ impl<'a> Config<'a> {
         Some(Self { section, ..self })
     }
 
+    /// Like [`Self::number`], but a missing or invalid value is an error.
     pub fn need(self, keys: Keys<'_>) -> Result<f64, Fault> {
         let advice = "give the folder of its weights or its id on the Hub instead";
         let fault = || match keys.iter().find_map(|key| Some((key, self.get(key)?))) {
@@ -143,8 +146,9 @@ impl<'a> Config<'a> {
         listed.and_then(Value::as_str).or_else(|| letter().map(spelled))
     }
 
+    /// The number of layers, counted from the list of layer types if there is one.
     pub fn listed_layers(self) -> Option<usize> {
-        Some((0..MOST_LAYERS).take_while(|&layer| self.layer_type(layer).is_some()).count())
+        Some((0..MAX_LAYERS).take_while(|&layer| self.layer_type(layer).is_some()).count())
             .filter(|&layers| layers > 0)
     }
 
@@ -164,7 +168,7 @@ impl<'a> Config<'a> {
         given.map_or("bfloat16", |name| name.trim_start_matches("torch."))
     }
 
-    /// The size of such a value.
+    /// The size in bytes of a value that is not quantised.
     pub fn value_bytes(self) -> f64 {
         if self.dtype() == "float32" { 4.0 } else { 2.0 }
     }

@@ -1,4 +1,5 @@
-//! The models that come with a language model: encoders of images and sound, and speech decoders.
+//! Estimates the size of a multimodal model's towers: its image and audio encoders, and its speech
+//! decoders.
 
 use std::cell::RefCell;
 use std::ptr;
@@ -6,24 +7,30 @@ use std::ptr;
 use serde_json::Value;
 
 use super::section::{Config, HIDDEN, NUM_EXPERTS};
-use crate::model::MOST_LAYERS;
+use crate::model::MAX_LAYERS;
 
 const DEPTH: &[&str] = &["depth", "num_hidden_layers", "encoder_layers", "n_layers"];
 const WIDTH: &[&str] = &["intermediate_size", "ffn_hidden_size", "encoder_ffn_dim", "mlp_dim"];
 
-/// The values in all of them. `language` is the language model's section, of this `text_width`.
-pub(super) fn values(language: Config<'_>, text_width: f64) -> f64 {
-    // Their keys must not pass for the language model's.
-    let asked = RefCell::default();
-    within(Config { section: language.root, asked: &asked, ..language }, language, text_width)
+/// The number of parameters in all towers. `language` is the language model's section, and
+/// `text_width` its hidden size.
+pub(super) fn parameter_count(language: Config<'_>, text_width: f64) -> f64 {
+    // Track the towers' keys separately, so that they do not mark the language model's as
+    // understood.
+    let seen_keys = RefCell::default();
+    nested_parameter_count(
+        Config { section: language.root, seen_keys: &seen_keys, ..language },
+        language,
+        text_width,
+    )
 }
 
-/// Whether a section's `key` holds a model that [`values`] counts.
+/// Whether a section's `key` holds a model that [`parameter_count`] counts.
 pub(super) fn is_tower(config: Config<'_>, key: &str) -> bool {
     key.ends_with("_config") && DEPTH.iter().any(|depth| config.section[key][depth].is_number())
 }
 
-fn within(parent: Config<'_>, language: Config<'_>, text_width: f64) -> f64 {
+fn nested_parameter_count(parent: Config<'_>, language: Config<'_>, text_width: f64) -> f64 {
     let sections = parent.section.as_object().into_iter().flatten();
     let others = sections.filter(|(key, section)| {
         key.ends_with("_config") && section.is_object() && !ptr::eq(*section, language.section)
@@ -34,12 +41,12 @@ fn within(parent: Config<'_>, language: Config<'_>, text_width: f64) -> f64 {
             "inkling_vision" => patch_merger(tower, text_width),
             _ => transformer(tower, text_width),
         };
-        own.unwrap_or(0.0) + within(tower, language, text_width)
+        own.unwrap_or(0.0) + nested_parameter_count(tower, language, text_width)
     };
     others.map(size).sum()
 }
 
-/// Its layers, and its projection to the `text_width`.
+/// The parameters of a transformer tower: its layers, and its projection to the `text_width`.
 fn transformer(tower: Config<'_>, text_width: f64) -> Option<f64> {
     let (hidden, depth) = (tower.number(HIDDEN)?, tower.number(DEPTH)? as usize);
     let ratio = tower.get("mlp_ratio").and_then(Value::as_f64).unwrap_or(4.0);
@@ -53,7 +60,7 @@ fn transformer(tower: Config<'_>, text_width: f64) -> Option<f64> {
             _ => width,
         }
     };
-    let widths: f64 = (0..depth.min(MOST_LAYERS)).map(feed_forward).sum();
+    let widths: f64 = (0..depth.min(MAX_LAYERS)).map(feed_forward).sum();
     let layers = hidden * (4.0 * hidden * depth as f64 + if is_gated { 3.0 } else { 2.0 } * widths);
 
     let shrunk = || Some(1.0 / tower.inherited("downsample_ratio")?.as_f64()?.max(0.1));
@@ -64,11 +71,13 @@ fn transformer(tower: Config<'_>, text_width: f64) -> Option<f64> {
     Some(layers + (1 + stages) as f64 * merged * (merged + text_width))
 }
 
-/// Inkling's encoder has only matrices, which merge ever more pixels of a patch.
+/// The parameters of Inkling's image encoder: a chain of matrices, each of which merges more of a
+/// patch's pixels.
 fn patch_merger(tower: Config<'_>, text_width: f64) -> Option<f64> {
     let (side, frames) = (tower.number(&["patch_size"])?, tower.number(&["temporal_patch_size"])?);
     let (colours, depth) = (tower.number(&["num_channels"])?, tower.number(DEPTH)?.min(1024.0));
-    // Each scale has a number of pixels, and of channels. Sides grow by their prime factors.
+    // A scale is a number of pixels and a number of channels. From one scale to the next, the side
+    // grows by a prime factor of the patch size.
     let (mut scales, mut edge) = (vec![(1.0, colours)], 1.0);
     for factor in [7.0, 5.0, 3.0, 2.0] {
         while side.min(1024.0) % (edge * factor) == 0.0 {
@@ -78,7 +87,7 @@ fn patch_merger(tower: Config<'_>, text_width: f64) -> Option<f64> {
     }
     let pixels = side * side * frames;
     scales.push((pixels, pixels * colours * 64.0));
-    // The layers take the scales that are nearest to even steps of a logarithm.
+    // The layers use the scales that are closest to evenly spaced on a logarithmic axis.
     let scale_at = |layer: f64| {
         let off = |own: f64| (own.ln() - (pixels * colours).ln() * layer / depth).abs();
         scales.iter().copied().min_by(|a, b| off(a.0).total_cmp(&off(b.0)))

@@ -1,4 +1,5 @@
-//! The keys of a configuration that may change a size, and that nothing has read.
+//! Finds the configuration keys that the estimate did not read and that may affect a size, so that
+//! it can warn about them.
 
 use serde_json::Value;
 
@@ -13,9 +14,10 @@ const HARMLESS_WORDS: &str = "
     renormalize rescale residual return rmsnorm rope rotary routing sample scale scaling scan score
     scoring seed selection sink softcap softcapping step strategy temperature theta time token top
     topk tp training unsloth version";
-/// Unless it also has one of these.
+/// A key with one of these words may affect a size, even if it also has a harmless word.
 const SIZE_WORDS: &str = "dim heads hidden layers n num rank size width";
-/// These are harmless all the same: they follow from other keys, or describe nothing large.
+/// Keys that are harmless whatever their words: they follow from other keys, or describe nothing
+/// large.
 const HARMLESS_KEYS: &str = "
     attn_temperature_tuning attention_multiplier block_size cca_time0 cca_time1 chain_hidden_post_norm
     chunk_size chunk_size_feed_forward conv_kernel_size d_rel embedding_multiplier ep_size expand
@@ -32,15 +34,17 @@ const HARMLESS_KEYS: &str = "
     use_bidirectional_attention use_mambapy using_split_qkv_in_self_attention v_head_dim
     vocab_size_per_layer_input heads_per_ngram ngram_size ngram_vocab_size_base";
 
-/// Those of the `config`'s own section, in order. Call it once all reading is done.
+/// The keys of the `config`'s own section that are set but were never looked up. Call it once all
+/// reading is done.
 pub(super) fn unread(config: Config<'_>) -> Vec<&str> {
-    let asked = config.asked.borrow();
+    let seen_keys = config.seen_keys.borrow();
     let entries = config.section.as_object().into_iter().flatten();
-    let unread = entries.filter(|(key, value)| is_in_use(value) && !asked.contains(key.as_str()));
+    let unread =
+        entries.filter(|(key, value)| is_in_use(value) && !seen_keys.contains(key.as_str()));
     unread.map(|(key, _)| key.as_str()).collect()
 }
 
-/// Zero, or nothing, turns a feature off.
+/// A value of null, zero or an empty collection turns a feature off.
 fn is_in_use(value: &Value) -> bool {
     match value {
         Value::Null => false,

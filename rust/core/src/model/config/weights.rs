@@ -22,7 +22,7 @@ const DENSE_WIDTH: &[&str] = &[
     "mlp_only_intermediate_size",
     "prefix_dense_intermediate_size",
 ];
-/// Some experts work in a narrower space than the rest of the model.
+/// Keys for the experts' input width, in models where it is narrower than the hidden size.
 const EXPERT_HIDDEN: &[&str] = &["moe_latent_size", "moe_hidden_size", "routed_expert_hidden_size"];
 const SHARED_WIDTH: &[&str] = &[
     "shared_expert_intermediate_size",
@@ -60,7 +60,7 @@ pub(super) fn is_moe(config: Config<'_>, layer: usize) -> bool {
     })
 }
 
-/// Nemotron's layers are a mixer or a feed-forward part, never both.
+/// Each Nemotron layer has either a token mixer or a feed-forward block, never both.
 fn has_single_part_layers(config: Config<'_>) -> bool {
     config.is_family(&["nemotron"])
 }
@@ -70,7 +70,7 @@ pub(super) fn expert_matrix(layer: usize) -> String {
     format!("model.layers.{layer}.mlp.experts.0.up_proj")
 }
 
-/// Its methods give bytes.
+/// Sizes the parts of a language model. All methods return bytes.
 pub(super) struct Weights<'a> {
     pub config: Config<'a>,
     pub hidden: f64,
@@ -79,7 +79,7 @@ pub(super) struct Weights<'a> {
 }
 
 impl Weights<'_> {
-    /// A layer, without its routed experts.
+    /// The size of a layer, without its routed experts.
     pub fn layer(&self, layer: usize, is_moe: bool) -> Result<f64, Fault> {
         self.layer_with(layer, &Mixer::of(self.config, layer)?, is_moe)
     }
@@ -112,7 +112,8 @@ impl Weights<'_> {
         let image_width = config.number(&["image_expert_intermediate_size"]).unwrap_or(0.0);
         let for_images =
             self.num_experts * self.feed_forward(layer, "mlp.experts.0", self.hidden, image_width);
-        // Doge picks an expert by two keys.
+        // Doge's router uses product keys: two sets of scores, each the square root of the expert
+        // count.
         let scores = if config.family() == "doge" {
             2.0 * self.num_experts.sqrt()
         } else {
@@ -123,7 +124,7 @@ impl Weights<'_> {
         Ok(mixing + shared + beside + for_images + router)
     }
 
-    /// One of a `layer`'s routed experts.
+    /// The size of one of a `layer`'s routed experts.
     pub fn expert(&self, layer: usize) -> Result<f64, Fault> {
         let config = self.config;
         let own = config.number_at(EXPERT_WIDTH, layer);
@@ -134,11 +135,12 @@ impl Weights<'_> {
         Ok(weights + biases * config.value_bytes())
     }
 
-    /// An MTP layer without its routed experts, and one of those.
+    /// The size of a multi-token prediction (MTP) layer without its routed experts, and the size of
+    /// one of those experts.
     pub fn mtp(&self, layer: usize) -> Result<(f64, f64), Fault> {
         let config = self.config;
         let block = self.layer_with(layer, &Mixer::attention(config, layer, None)?, true)?;
-        // Those in DeepSeek's style are stored with their own embeddings and output head.
+        // MTP layers in DeepSeek's style are stored with their own embeddings and output head.
         let has_copies = config.is_set("mtp_use_dedicated_embeddings")
             || config.number(&["num_nextn_predict_layers"]).is_some();
         let vocabulary = if has_copies { config.need(&["vocab_size"])? } else { 0.0 };
@@ -150,7 +152,7 @@ impl Weights<'_> {
         Ok(self.rules.bytes("model.embed_tokens", self.config.need(&["vocab_size"])? * self.hidden))
     }
 
-    /// The output head, unless it is the embeddings' tensor or there is none.
+    /// The size of the output head, or `None` if it is tied to the embeddings or absent.
     pub fn own_head(&self) -> Result<Option<f64>, Fault> {
         let config = self.config;
         let sections = [Config { section: config.root, ..config }, config];
@@ -162,7 +164,8 @@ impl Weights<'_> {
         Ok(has_own.then(|| self.rules.bytes("lm_head", values)))
     }
 
-    /// Embeddings that go straight into some layers: by token in Gemma, by n-gram in Qwen.
+    /// The size of the per-layer embedding tables, which are indexed by token in Gemma and by
+    /// n-gram in Qwen.
     pub fn tables(&self, layers: usize) -> f64 {
         let config = self.config;
         let size = |key, default| config.number(&[key]).unwrap_or(default);
