@@ -1,4 +1,5 @@
-//! What would work, when a model does not fit or an engine cannot run it.
+//! Error messages that suggest what would work, when a model does not fit or an engine cannot run
+//! it.
 
 use std::iter::successors;
 use std::num::NonZeroU64;
@@ -9,9 +10,9 @@ use crate::config::WireEnum;
 use crate::model::{ModelProfile, Storage};
 
 /// The shortest context that is worth suggesting.
-const LEAST_TOKENS: u64 = 512;
+const MIN_CONTEXT_TOKENS: u64 = 512;
 
-/// Why `engine` cannot run a model, and what could.
+/// If `engine` cannot run the model, a message that says why and what to use instead.
 pub(super) fn refusal(
     engine: EngineName,
     profile: &ModelProfile,
@@ -30,7 +31,7 @@ pub(super) fn refusal(
     Some(format!("this model cannot be run with {engine}: {cause}{instead}"))
 }
 
-fn other_engines(not: EngineName, profile: &ModelProfile, request: &Request) -> Vec<String> {
+fn other_engines(excluded: EngineName, profile: &ModelProfile, request: &Request) -> Vec<String> {
     let has_gpu = request.hardware.device_free_bytes != Some(0);
     let suits = |&&engine: &&EngineName| match engine.runtime() {
         Some(_) => has_gpu && !request.hardware.unified,
@@ -38,7 +39,7 @@ fn other_engines(not: EngineName, profile: &ModelProfile, request: &Request) -> 
         None => EngineName::choose(None, profile).is_ok_and(|own| own == engine),
     };
     let works = |&&engine: &&EngineName| {
-        engine != not
+        engine != excluded
             && engine.engine().refusal(profile, request).is_none()
             && fits(engine, profile, request)
     };
@@ -47,9 +48,13 @@ fn other_engines(not: EngineName, profile: &ModelProfile, request: &Request) -> 
     Vec::from_iter((!names.is_empty()).then(|| format!("the runtime {}", names.join(" or "))))
 }
 
-/// The error when every residency was `rejected`. It speaks of the layout that came closest.
-/// `stored` is the model's profile before the engine converts it.
-pub(super) fn too_little(job: &Job<'_>, stored: &ModelProfile, rejected: &[Rejected]) -> PlanError {
+/// The error for when every residency was `rejected`. It reports the shortfall of the layout that
+/// came closest. `stored` is the model's profile before the engine converts it.
+pub(super) fn too_little_memory(
+    job: &Job<'_>,
+    stored: &ModelProfile,
+    rejected: &[Rejected],
+) -> PlanError {
     let (nothing, usages) =
         (Usage::default(), rejected.iter().filter_map(|(_, usage)| usage.as_ref().ok()));
     let usage = usages.min_by_key(|usage| usage.excess(job.budgets)).unwrap_or(&nothing);
@@ -71,7 +76,7 @@ pub(super) fn too_little(job: &Job<'_>, stored: &ModelProfile, rejected: &[Rejec
     }
 }
 
-/// Each was planned, and is enough alone.
+/// Changes that would make the model fit. Each but the last is confirmed by planning with it alone.
 fn remedies(job: &Job<'_>, profile: &ModelProfile) -> Vec<String> {
     let (engine, request) = (job.engine, job.request);
     let mut remedies = Vec::new();
@@ -85,7 +90,7 @@ fn remedies(job: &Job<'_>, profile: &ModelProfile) -> Vec<String> {
         )
     };
     if let Some(tokens) =
-        shorter.skip(1).take_while(|&tokens| tokens >= LEAST_TOKENS).find(fits_with)
+        shorter.skip(1).take_while(|&tokens| tokens >= MIN_CONTEXT_TOKENS).find(fits_with)
     {
         remedies.push(format!("a shorter context, of {tokens} tokens"));
     }

@@ -3,7 +3,7 @@
 use crate::config::{RuntimeType, wire_enum};
 
 wire_enum! {
-    /// What runs a model. The first three run it with moeplace's cache.
+    /// The inference engine that runs a model. The first three use moeplace's expert cache.
     EngineName as "engine" {
         /// `moeplace.hf`.
         Transformers = "transformers" | "hf",
@@ -30,7 +30,7 @@ impl EngineName {
         }
     }
 
-    /// `None` for the engines that run with moeplace's cache.
+    /// The matching [`RuntimeType`]. `None` for the engines that use moeplace's expert cache.
     pub fn runtime(self) -> Option<RuntimeType> {
         match self {
             Self::Transformers | Self::Mlx | Self::Llama => None,

@@ -1,8 +1,8 @@
-//! Why there is no plan.
+//! The planner's error type.
 
 use super::EngineName;
 
-/// Why there is no plan, or one cannot be followed.
+/// Why no plan is possible, or why a plan cannot be used as asked.
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
     /// The request is for something that the runtime cannot do with any amount of memory.
@@ -19,9 +19,9 @@ pub enum PlanError {
         "the plan is for another model: its MoE layers, experts and top-k are {planned:?}, not {actual:?}"
     )]
     OtherModel {
-        /// The plan's.
+        /// The MoE layers, experts and top-k that the plan was made for.
         planned: (usize, usize, usize),
-        /// The model's.
+        /// Those of the model.
         actual: (usize, usize, usize),
     },
     /// Even the smallest layout is over a budget.
@@ -29,9 +29,9 @@ pub enum PlanError {
     TooLittleMemory {
         /// What is missing where, and what to do.
         message: String,
-        /// How far the device's budget, or the one of unified memory, falls short.
+        /// The bytes by which the device's budget, or that of unified memory, falls short.
         device_bytes: u64,
-        /// How far the host's budget falls short.
+        /// The bytes by which the host's budget falls short.
         host_bytes: u64,
     },
 }

@@ -1,4 +1,4 @@
-//! A plan's reasons.
+//! Writes a plan's explanation: its decisions, its warnings, and the residencies that it rejected.
 
 use super::feedback::Prior;
 use super::plan::NO_DRAFTS;
@@ -13,7 +13,8 @@ struct Reasons<'a> {
     entries: Vec<Reason>,
 }
 
-/// Explains the `fresh` layout, or the `prior` one that is taken instead.
+/// Explains the chosen layout: the `prior` one from earlier runs if there is one, or else the
+/// `fresh` one that the search found.
 pub(super) fn reasons(
     job: &Job<'_>,
     fresh: &Layout,
@@ -39,8 +40,7 @@ pub(super) fn reasons(
         );
         reasons.decide("prior_telemetry_selected", detail);
         if (fresh.residency as u8) < (layout.residency as u8) {
-            let detail =
-                "a plan that uses no tier this slow fits too; leave out the earlier runs to try it";
+            let detail = "a plan that uses only faster tiers also fits; leave out the earlier runs to try it";
             reasons.warn("better_rung_fits", detail);
         }
     }
@@ -62,7 +62,7 @@ impl Reasons<'_> {
         self.entries.push(Reason::warning(code, detail));
     }
 
-    /// The tiers whose budgets come from their free memory.
+    /// The tiers whose budgets come from their free memory, rather than from the request's cap.
     fn measured_tiers(&self) -> Vec<Tier> {
         let capped = usize::from(self.job.request.memory.is_some());
         self.job.budgets.caching_tiers().skip(capped).collect()
@@ -194,7 +194,7 @@ impl Reasons<'_> {
     }
 }
 
-/// What kept a residency from being chosen.
+/// Why a residency was rejected.
 fn obstacle(job: &Job<'_>, (_, closest): &Rejected) -> String {
     let usage = match closest {
         Ok(usage) => usage,

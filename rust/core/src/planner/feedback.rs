@@ -1,25 +1,25 @@
-//! Learning from earlier runs.
+//! Chooses a layout by the measured speed of earlier runs.
 
 use super::{Hardware, Job, Layout, ModelShape, RunRecord};
 
-/// An earlier layout, and how the runs like it went.
+/// A layout from earlier runs, with the number of similar runs and their median speed.
 pub(super) struct Prior {
     pub layout: Layout,
     pub runs: usize,
     pub tokens_per_second: f64,
 }
 
-/// Of the earlier layouts that fit today, the one with the best median rate.
+/// Of the earlier layouts that still fit, the one with the best median speed.
 pub(super) fn fastest(job: &Job<'_>) -> Option<Prior> {
     let mut groups: Vec<Vec<&RunRecord>> = Vec::new();
-    for run in job.request.prior_runs.iter().filter(|run| counts(job, run)) {
+    for run in job.request.prior_runs.iter().filter(|run| is_comparable(job, run)) {
         match groups.iter_mut().find(|group| are_alike(&group[0].plan.layout, &run.plan.layout)) {
             Some(group) => group.push(run),
             None => groups.push(vec![run]),
         }
     }
-    let judge = |group: &Vec<&RunRecord>| {
-        // A layout is costed afresh: the context, and so the KV cache, may have changed.
+    let summarise = |group: &Vec<&RunRecord>| {
+        // Recompute the layout's memory: the context, and so the KV cache, may have changed.
         let mut layouts = group.iter().rev().map(|run| run.plan.layout);
         let layout = layouts.find(|layout| job.usage(layout).fits(job.budgets))?;
         let mut rates: Vec<_> =
@@ -30,12 +30,12 @@ pub(super) fn fastest(job: &Job<'_>) -> Option<Prior> {
     };
     groups
         .iter()
-        .filter_map(judge)
+        .filter_map(summarise)
         .max_by(|a, b| a.tokens_per_second.total_cmp(&b.tokens_per_second))
 }
 
-/// Whether a `run` was long enough, and of the same job on the same kind of machine.
-fn counts(job: &Job<'_>, run: &RunRecord) -> bool {
+/// Whether a `run` was long enough, and had the same model shape, engine, role and kind of machine.
+fn is_comparable(job: &Job<'_>, run: &RunRecord) -> bool {
     let (then, now) = (&run.plan, job.request);
     let kind =
         |machine: &Hardware| (machine.device_free_bytes != Some(0)).then_some(machine.unified);

@@ -19,7 +19,7 @@ impl Flags {
         self
     }
 
-    /// The `first` flags, then those of these that they do not name.
+    /// Returns the `first` flags, followed by those of `self` that `first` does not set.
     pub(super) fn after(mut self, first: &Self) -> Self {
         self.0.retain(|(flag, _)| first.0.iter().all(|(other, _)| other != flag));
         Self([first.0.clone(), self.0].concat())

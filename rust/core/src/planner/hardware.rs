@@ -9,15 +9,15 @@ use crate::size::GIB;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hardware {
-    /// Zero if there is no accelerator; `None` if it is unknown.
+    /// The accelerator's free memory. Zero if there is no accelerator; `None` if it is unknown.
     pub device_free_bytes: Option<u64>,
-    /// `None` if it is unknown.
+    /// The host's free memory; `None` if it is unknown.
     pub host_free_bytes: Option<u64>,
     /// Whether the device and the host draw on the same memory.
     pub unified: bool,
     /// All of the device's memory, for engines that take a fraction of it.
     pub device_total_bytes: Option<u64>,
-    /// It keeps the runs of different accelerators apart.
+    /// The accelerator's model name. Earlier runs on a different one are ignored.
     pub device_name: Option<String>,
 }
 
@@ -44,16 +44,16 @@ impl Hardware {
 }
 
 wire_enum! {
-    /// A kind of memory.
+    /// A level of the memory hierarchy.
     Tier as "tier" {
-        /// The accelerator's.
+        /// The accelerator's memory.
         Device = "device",
-        /// The CPU's.
+        /// The CPU's memory.
         Host = "host",
     }
 }
 
-/// What a plan may use, after headroom.
+/// The bytes that a plan may use in each tier: free memory less the headroom.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Budgets {
     /// No accelerator: the host computes.
@@ -90,7 +90,7 @@ impl Budgets {
     }
 }
 
-/// Rounds down.
+/// A percentage of `bytes`, rounded down.
 pub(super) fn percent(bytes: u64, percent: u8) -> u64 {
     (u128::from(bytes) * u128::from(percent) / 100) as u64
 }

@@ -1,14 +1,16 @@
-//! How much of the free memory a plan leaves alone.
+//! Turns free memory into budgets, by subtracting the headroom that a plan leaves unused.
 
 use super::hardware::percent;
 use super::{Budgets, Headroom, Request, Tier};
 use crate::config::AutomaticPlannerPolicy;
 
-/// What an engine takes for itself: its code, a GPU's context, and activations.
+/// The memory that an engine needs beside weights and KV cache (for its code, the GPU context and
+/// activations): a fixed size plus a percentage of the free memory.
 #[derive(Clone, Copy)]
 pub(super) struct Need {
     bytes: u64,
-    /// For what grows with the model, such as an allocator's fragments, and for drift.
+    /// Covers what grows with the model, such as allocator fragmentation, and changes in free
+    /// memory.
     percent: u8,
 }
 
@@ -22,7 +24,8 @@ impl Need {
     }
 }
 
-/// What a `request` leaves an engine, whose `need` is by tier and by whether the model computes there.
+/// The budgets for a `request`. `need` gives the engine's overhead on a tier, given whether the
+/// model computes there.
 pub(super) fn budgets(request: &Request, need: impl Fn(Tier, bool) -> Need) -> Budgets {
     let (hardware, policy) = (&request.hardware, request.policy.unwrap_or_default());
     let budget = |tier, computes, fallback| match (request.memory, hardware.free_bytes(tier)) {
@@ -47,10 +50,11 @@ fn less_headroom(request: &Request, need: Need, computes: bool, free: u64) -> u6
         (Some(Headroom::Percent(kept)), _) => less(kept),
         (Some(Headroom::Bytes(kept)), _) if computes => free.saturating_sub(kept),
         (_, Some(policy)) => less(policy.memory_headroom_percent),
-        // The needs are those of large models. A small machine still gets a plan, with a warning.
+        // The overheads are sized for large models, so they are capped at the default policy's
+        // headroom. A small machine then still gets a plan, with a warning.
         (_, None) => {
-            let least = less(AutomaticPlannerPolicy::default().memory_headroom_percent);
-            free.saturating_sub(need.of(free)).max(least)
+            let min_budget = less(AutomaticPlannerPolicy::default().memory_headroom_percent);
+            free.saturating_sub(need.of(free)).max(min_budget)
         }
     };
     // A budget of zero would say that there is no such tier.

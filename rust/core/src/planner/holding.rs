@@ -1,11 +1,13 @@
-//! Plans for an engine that says how much it holds: under a cap, and as numbers of slots.
+//! Translates a plan into what moeplace's own back ends take: a cap on weight memory, or numbers of
+//! expert slots.
 
 use super::{Content, EngineName, Job, ModelShape, Plan, PlanError, Tier};
 use crate::config::AutomaticPlannerPolicy;
 use crate::model::ModelProfile;
 
-/// An `error` in terms of the request's cap on weights, if that is what falls short.
-pub(super) fn blame_cap(mut error: PlanError, job: &Job<'_>) -> PlanError {
+/// If the request's `memory` cap is what falls short, rewrites the `error` to say how large it must
+/// be.
+pub(super) fn restate_for_cap(mut error: PlanError, job: &Job<'_>) -> PlanError {
     if let PlanError::TooLittleMemory { message, device_bytes, host_bytes } = &mut error
         && let Some(cap) = job.request.memory
     {
@@ -23,14 +25,15 @@ impl Plan {
         if self.device_budget_bytes > 0 { Tier::Device } else { Tier::Host }
     }
 
-    /// Where cached experts are computed with.
+    /// The tier from which cached experts are computed. llama.cpp computes them on the CPU even if
+    /// there is a GPU.
     pub fn cache_tier(&self) -> Tier {
         let is_on_cpu =
             self.engine == Some(EngineName::Llama) && self.layout.expert_cache.is_some();
         if is_on_cpu { Tier::Host } else { self.compute_tier() }
     }
 
-    /// All weights in host memory, with the buffers that they are read through.
+    /// The size of all weights in host memory, including their staging buffers.
     pub fn host_weight_bytes(&self) -> u64 {
         let weights = self
             .allocations
@@ -63,22 +66,24 @@ impl Plan {
         }
     }
 
-    /// The cap on weights under which planning arrives at this plan again.
+    /// The value of [`Request::memory`](super::Request::memory) that reproduces this plan.
     pub fn memory_cap(&self) -> u64 {
         let ((used, budget), kv_bytes) = (self.totals(), self.bytes_of(Content::KvCache));
         let weights = used.saturating_sub(kv_bytes);
         if !self.streams_layers {
             return weights;
         }
-        // Beside streamed layers, experts get only their share of the cap.
+        // When layers are streamed, the experts get only the policy's share of the cap.
         let share = u64::from(AutomaticPlannerPolicy::default().expert_cache_share_percent);
         let for_share = self.bytes_of(Content::Experts).saturating_mul(100) / share;
         weights.max(for_share.min(budget.saturating_sub(kv_bytes)))
     }
 
-    /// The slots where the model computes, and those of a host tier below that, for an engine that
-    /// follows this plan with weights of the `held` sizes. If those are larger than planned, as a
-    /// wider dtype makes them, the experts get less. A GPU always has a host tier to be fed from.
+    /// The numbers of expert slots on the tier that computes, and on the host tier below it (0 if
+    /// there is none). A GPU always gets a host tier to upload from.
+    ///
+    /// `held` has the sizes of the weights as the engine holds them. If those are larger than
+    /// planned, as with a wider dtype, the experts get fewer slots.
     pub fn slots_for(&self, held: &ModelProfile, is_on_gpu: bool) -> Result<(u64, u64), PlanError> {
         if self.engine_name() != EngineName::Transformers {
             return Err(PlanError::OtherEngine(self.engine_name()));
@@ -91,19 +96,21 @@ impl Plan {
             (Some(cache), Tier::Device) => (cache.device_bytes, cache.host_bytes),
         };
         let window = Some(self.layout.layer_window).filter(|&layers| layers > 0);
-        let others = held.outside_bytes() + held.window_bytes(window.unwrap_or(usize::MAX));
+        let non_expert_bytes =
+            held.outside_bytes() + held.window_bytes(window.unwrap_or(usize::MAX));
         let (used, budget) = self.totals();
         let allowed = [
             budget.saturating_sub(used),
             self.bytes_of(Content::Weights),
             self.bytes_of(Content::Mtp),
         ];
-        let overdraft = others.saturating_sub(allowed.into_iter().fold(0, u64::saturating_add));
-        // By bytes, as a plan from an estimate may have a slot's size wrong. A plan without slots
-        // has room for one expert in passing.
+        let excess =
+            non_expert_bytes.saturating_sub(allowed.into_iter().fold(0, u64::saturating_add));
+        // Count slots from bytes, because a plan made from an estimate may have the slot size
+        // wrong. A plan without slots still has a staging buffer for one expert.
         let slots = |bytes: u64| (bytes / held.slot_bytes.max(1)).clamp(1, all);
         Ok((
-            slots(fast.saturating_sub(overdraft)),
+            slots(fast.saturating_sub(excess)),
             if host > 0 || is_on_gpu { slots(host) } else { 0 },
         ))
     }

@@ -1,4 +1,4 @@
-//! What is to be planned, and the sizes that follow from it whatever the layout.
+//! [`Job`]: the inputs of one planning run, and the sizes that do not depend on the layout.
 
 use std::num::NonZeroU64;
 
@@ -10,13 +10,13 @@ use crate::model::{KvLayer, ModelProfile};
 const DEFAULT_CONTEXT_TOKENS: u64 = 4096;
 const TYPICAL_REQUEST_TOKENS: u64 = 2048;
 
-/// How much of the requests' history an engine keeps.
+/// How an engine allocates its KV cache and recurrent states.
 #[derive(Clone, Copy)]
 pub(super) struct History {
-    /// Beyond the context.
+    /// Tokens allocated beyond the context length.
     pub spare_tokens: u64,
-    /// A sliding-window layer holds this many windows, and this many more tokens. With `None` it holds
-    /// as much as any other layer.
+    /// With `(count, extra)`, a sliding-window layer holds `count` windows plus `extra` tokens.
+    /// With `None`, it holds the whole context like any other layer.
     pub windows: Option<(u64, u64)>,
     /// Copies of a recurrent layer's state.
     pub states: u64,
@@ -28,14 +28,14 @@ impl History {
 
 pub(super) struct Job<'a> {
     pub engine: EngineName,
-    /// As the engine holds the model.
+    /// The model's sizes as the engine holds it, after any conversion.
     pub profile: &'a ModelProfile,
     pub request: &'a Request,
-    /// The request's, or else the default one.
+    /// The request's policy, or else the default one.
     pub policy: AutomaticPlannerPolicy,
     pub budgets: Budgets,
     pub context_tokens: u64,
-    /// Whether the engine can use MTP layers.
+    /// Whether the engine can draft tokens with multi-token prediction (MTP) layers.
     can_draft: bool,
 }
 
@@ -61,11 +61,12 @@ impl<'a> Job<'a> {
         if can_draft { self.policy.embedded_mtp_draft_tokens } else { 0 }
     }
 
+    /// The numbers of draft tokens to try, in order of preference: the wanted number, then none.
     pub fn draft_choices(&self) -> impl Iterator<Item = usize> {
         Some(self.wanted_draft_tokens()).filter(|&tokens| tokens > 0).into_iter().chain([0])
     }
 
-    /// Never zero, so that it can divide.
+    /// The slot size. Never zero, so that it is safe to divide by.
     pub fn slot_bytes(&self) -> u64 {
         self.profile.slot_bytes.max(1)
     }
@@ -74,40 +75,40 @@ impl<'a> Job<'a> {
         slots.saturating_mul(self.slot_bytes())
     }
 
-    /// One expert of each MTP layer that is in use and cached. Those too large for a slot, as when
-    /// only the others are quantised, stay resident instead.
+    /// The expert size of each MTP layer whose experts go through the cache. Experts too large for
+    /// a slot, as when only the main layers are quantised, stay resident instead.
     fn cached_mtp_experts(&self, draft_tokens: usize) -> impl Iterator<Item = u64> {
         let sizes = self.profile.mtp_expert_bytes.iter().copied();
         let is_used = draft_tokens > 0 && self.engine.runtime().is_none();
         sizes.filter(move |&bytes| is_used && bytes <= self.slot_bytes())
     }
 
-    /// The layers of a pool: the MoE layers, then the MTP layers.
+    /// The number of layers in the expert pool: the MoE layers, then the cached MTP layers.
     pub fn cached_layers(&self, draft_tokens: usize) -> usize {
         self.profile.moe_layers.len() + self.cached_mtp_experts(draft_tokens).count()
     }
 
-    /// Slots for every expert of those layers.
+    /// The number of slots that would hold every expert of those layers.
     pub fn all_slots(&self, draft_tokens: usize) -> u64 {
         self.cached_layers(draft_tokens) as u64 * self.profile.num_experts as u64
     }
 
-    /// A prompt touches nearly every expert, so a cache does little for it. It gets room to load one
-    /// layer's experts while the layer before computes.
+    /// The most slots worth allocating. A prompt uses nearly every expert, so a cache does little
+    /// for a prefill worker. It gets two layers' worth, to load one while the other computes.
     pub fn useful_slots(&self, draft_tokens: usize) -> u64 {
-        let most = match self.request.worker {
+        let limit = match self.request.worker {
             WorkerType::Prefill => 2 * self.profile.num_experts as u64,
             WorkerType::Regular | WorkerType::Decode => u64::MAX,
         };
-        self.all_slots(draft_tokens).min(most)
+        self.all_slots(draft_tokens).min(limit)
     }
 
-    /// The experts' part of a `tier`'s budget.
+    /// The policy's share of a `tier`'s budget for experts, in bytes.
     pub fn share(&self, tier: Tier) -> u64 {
         percent(self.budgets.of(tier), self.policy.expert_cache_share_percent)
     }
 
-    /// The MTP weights that are in use: all of them, and those that are not cached.
+    /// The size of the MTP weights in use: in total, and without the cached experts.
     pub fn mtp_bytes(&self, draft_tokens: usize) -> (u64, u64) {
         let all = if draft_tokens > 0 { self.profile.mtp_bytes } else { 0 };
         let cached: u64 = self.cached_mtp_experts(draft_tokens).sum();
@@ -123,11 +124,11 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// What each layer caches of a request, with the MTP layers if they draft. A cap on memory is
-    /// for weights alone, so there are none under it.
+    /// Each layer's KV cache, including the MTP layers' if they draft. Empty if the request has a
+    /// `memory` cap, which covers only weights.
     pub fn kv_layers(&self, draft_tokens: usize) -> impl Iterator<Item = KvLayer> {
         let layers = if self.request.memory.is_some() { &[][..] } else { &self.profile.kv_layers };
-        // An MTP layer attends to everything, as the model's most demanding layers do.
+        // An MTP layer has full attention, so size it like the layer with the widest window.
         let attending = layers.iter().filter(|layer| layer.token_bytes > 0);
         let mtp =
             attending.max_by_key(|layer| (layer.window.unwrap_or(u64::MAX), layer.token_bytes));
@@ -139,11 +140,13 @@ impl<'a> Job<'a> {
         self.profile.kv_layers.iter().any(|layer| layer.state_bytes > 0)
     }
 
-    /// How many requests of a recurrent model a server has states for.
+    /// The number of concurrent requests for which a server allocates recurrent states.
     pub fn recurrent_requests(&self) -> u64 {
         (self.context_tokens / TYPICAL_REQUEST_TOKENS).clamp(2, 256)
     }
 
+    /// The size of the KV cache and the recurrent states, for an engine that allocates as `history`
+    /// says.
     pub fn history_bytes(&self, draft_tokens: usize, history: History) -> u64 {
         let tokens = self.context_tokens.saturating_add(draft_tokens as u64);
         let tokens = tokens.saturating_add(history.spare_tokens);

@@ -1,7 +1,12 @@
-//! From a model's sizes and a machine's free memory to a plan that fits. It does no I/O.
+//! The memory planner: from a model's sizes and a machine's free memory, it decides which weights
+//! go on the GPU, in host memory and on disk. It does no I/O.
 //!
-//! An engine proposes [`Layout`]s for each [`Residency`], fastest first, and says what each costs.
-//! The first that fits is the plan.
+//! For each [`Residency`] (the slowest tier in use), fastest first, the engine proposes [`Layout`]s
+//! and computes the memory that each needs. The first layout that fits the budgets becomes the
+//! plan.
+//!
+//! "Drafting" in this module is speculative decoding with the model's own multi-token prediction
+//! (MTP) layers.
 
 mod advice;
 mod engine_name;
@@ -49,13 +54,14 @@ use crate::config::AutomaticPlannerPolicy;
 use crate::model::ModelProfile;
 use crate::size::Size;
 
-/// The port at which an SGLang prefill worker meets its decode workers.
+/// The port on which an SGLang prefill worker accepts connections from decode workers.
 pub const SGLANG_BOOTSTRAP_PORT: u16 = engines::BOOTSTRAP_PORT;
 
-/// Plans the memory for a model whose `profile` has passed its check.
+/// Plans the memory for a model. The `profile` must have passed [`ModelProfile::check`].
 ///
-/// An engine that was asked for and cannot run the model is an error. If the model's files chose it,
-/// there is still a plan for a serving loop of the user's own, but with no command.
+/// It is an error if the requested engine cannot run the model. If the engine was instead chosen
+/// from the model's files, the result is a plan without a launch command, which can still size a
+/// serving loop of the user's own.
 pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError> {
     let engine = request.engine.map_or_else(|| EngineName::choose(request.runtime, profile), Ok)?;
     let refusal = advice::refusal(engine, profile, request);
@@ -72,9 +78,9 @@ pub fn plan(profile: &ModelProfile, request: &Request) -> Result<Plan, PlanError
     }
 }
 
-/// What a plan for the CPU leaves the experts of a host with `free_bytes`. If the engine holds
-/// `other_bytes` of weights beside them, those count in place of the profile's. The engine and its
-/// context are unknown, so the default policy's large headroom is kept.
+/// The bytes that a CPU plan gives the expert cache on a host with `free_bytes`. `other_bytes`, if
+/// given, replaces the profile's size of the non-expert weights. The engine and its context length
+/// are unknown, so this keeps the default policy's large headroom.
 pub fn cache_bytes(
     profile: &ModelProfile,
     other_bytes: Option<u64>,
@@ -98,7 +104,7 @@ fn plan_for(
     with_job(engine, profile, request, |job| match choose(job) {
         (Some(layout), rejected) => Ok(finish(job, &layout, &rejected)),
         (None, rejected) => {
-            Err(holding::blame_cap(advice::too_little(job, profile, &rejected), job))
+            Err(holding::restate_for_cap(advice::too_little_memory(job, profile, &rejected), job))
         }
     })
 }

@@ -1,4 +1,4 @@
-//! A plan, and its JSON.
+//! [`Plan`] and its parts. Users store plans as JSON, so the field names are a stable format.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use crate::model::ModelProfile;
 
 /// The code of the warning that a plan has no command.
 pub(super) const NOT_RUNNABLE: &str = "model_not_runnable";
-/// The code of the warning that drafts were wanted, and are not planned.
+/// The code of the warning that speculative decoding was wanted, but is not in the plan.
 pub(super) const NO_DRAFTS: &str = "embedded_mtp_not_admitted";
 
 /// Where a model is on the Hugging Face Hub.
@@ -18,7 +18,7 @@ pub struct HubModel {
     pub repository: String,
     /// `None` is the main branch.
     pub revision: Option<String>,
-    /// Of its GGUF file or its folder; empty for the repository's top.
+    /// The path of its GGUF file or its folder in the repository; empty for the top folder.
     pub path: String,
 }
 
@@ -36,7 +36,8 @@ wire_enum! {
     }
 }
 
-/// Room for routed experts. The host's are copies: an expert on the device keeps its host slot.
+/// The size of the expert cache in each tier. The host tier is inclusive: an expert on the device
+/// keeps its host slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it all")]
 pub struct ExpertCache {
@@ -63,14 +64,14 @@ impl ExpertCache {
     }
 }
 
-/// Weights that an engine keeps in host memory for good, whatever the routing.
+/// Static offload: weights that an engine always keeps in host memory, whatever the routing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offload {
-    /// They are from this many layers, starting at the first.
+    /// The number of layers that are offloaded, starting at the first.
     pub layers: usize,
-    /// Whether the rest of those layers stays on the device.
+    /// Whether only the experts are offloaded, and the rest of those layers stays on the device.
     pub experts_only: bool,
-    /// Their size.
+    /// The size of the offloaded weights.
     pub bytes: u64,
 }
 
@@ -79,23 +80,25 @@ pub struct Offload {
 pub struct Layout {
     /// The slowest tier used.
     pub residency: Residency,
-    /// The most tokens that the MTP layers draft; 0 leaves those layers unloaded.
+    /// The most tokens that the multi-token prediction (MTP) layers draft; 0 leaves those layers
+    /// unloaded.
     pub draft_tokens: usize,
     /// How many streamed layers, without their experts, are held at once; 0 if none is streamed.
     pub layer_window: usize,
     /// Whether streamed layers come from disk, rather than from host memory.
     pub layers_on_disk: bool,
-    /// Slots that follow the routing.
+    /// The expert cache, whose contents change with the routing.
     pub expert_cache: Option<ExpertCache>,
-    /// What an engine without such slots does instead.
+    /// The static offload of an engine that has no expert cache.
     pub offload: Option<Offload>,
-    /// The last MoE layers whose experts are on the device for good, and have no copy on the host.
+    /// How many of the last MoE layers keep their experts on the device permanently, with no copy
+    /// on the host.
     #[serde(default)]
     pub resident_layers: usize,
 }
 
 impl Layout {
-    /// Whether weights other than experts move.
+    /// Whether non-expert weights are also streamed or offloaded.
     pub fn streams_layers(&self) -> bool {
         self.layer_window > 0 || self.offload.is_some_and(|offload| !offload.experts_only)
     }
@@ -126,7 +129,7 @@ impl ModelShape {
 }
 
 wire_enum! {
-    /// What fills some memory.
+    /// What an [`Allocation`] holds.
     Content as "content" {
         /// Weights other than routed experts and MTP layers.
         Weights = "weights",
@@ -138,14 +141,14 @@ wire_enum! {
         KvCache = "kv_cache",
         /// Routed experts.
         Experts = "experts",
-        /// Buffers for weights that are on their way.
+        /// Buffers that weights pass through on their way to the tier that computes.
         Staging = "staging",
         /// What an allocator adds when it rounds pinned buffers up to powers of two.
         Rounding = "rounding",
     }
 }
 
-/// Some of a tier's memory.
+/// The bytes of one kind of content in one tier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it all")]
 pub struct Allocation {
@@ -155,18 +158,18 @@ pub struct Allocation {
 }
 
 wire_enum! {
-    /// What kind of reason it is.
+    /// The kind of an entry in a plan's explanation.
     Level as "level" {
         /// Something that was chosen.
         Decision = "decision",
-        /// Something that may disappoint.
+        /// A risk or a limitation.
         Warning = "warning",
-        /// A better residency that was passed over.
+        /// A faster residency that could not be used.
         Rejection = "rejection",
     }
 }
 
-/// One entry of a plan's explanation. Programs go by its code; the detail is for people.
+/// One entry of a plan's explanation. Its code is stable, for programs; its detail is for people.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reason {
     pub(super) level: Level,
@@ -207,14 +210,14 @@ pub struct Plan {
     #[serde(flatten)]
     pub layout: Layout,
     pub streams_layers: bool,
-    /// The layers of its pools: the MoE layers, then the MTP layers that draft.
+    /// The number of layers in its expert pools: the MoE layers, then the MTP layers that draft.
     pub cached_layers: usize,
     pub max_cached_shards: usize,
     pub device_budget_bytes: u64,
     pub host_budget_bytes: u64,
     pub device_bytes: u64,
     pub host_bytes: u64,
-    /// Flags of the engine that do not follow from the other fields.
+    /// The engine's flags that cannot be derived from the other fields.
     #[serde(default)]
     pub settings: Flags,
     pub allocations: Vec<Allocation>,
@@ -222,7 +225,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A plan that names no engine is from a release in which the runtime alone decided.
+    /// The plan's engine. A stored plan may lack the `engine` field, and then its runtime decides.
     pub fn engine_name(&self) -> EngineName {
         self.engine.or(self.runtime.and_then(EngineName::of)).unwrap_or(EngineName::Transformers)
     }

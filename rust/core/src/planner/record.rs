@@ -1,4 +1,4 @@
-//! A run record.
+//! [`RunRecord`]: the measured speed of a plan, which the planner can learn from.
 
 use serde::{Deserialize, Serialize};
 

@@ -11,9 +11,9 @@ use crate::config::{AutomaticPlannerPolicy, RuntimeType, WorkerType};
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Headroom {
-    /// Where the model computes.
+    /// A size, kept free on the tier that computes.
     Bytes(u64),
-    /// Of each tier's free memory.
+    /// A percentage of each tier's free memory.
     Percent(u8),
 }
 
@@ -22,33 +22,33 @@ pub enum Headroom {
 pub struct Request {
     /// The model's path or id, for launch commands.
     pub name: Option<String>,
-    /// Where that is, if it is on the Hub.
+    /// The model's location on the Hugging Face Hub, if it is there.
     pub hub: Option<HubModel>,
-    /// How free memory becomes budgets, and budgets a plan. Without one, the headroom is what the
-    /// engine needs, and the rest is as by default.
+    /// The planner's settings. `None` means the defaults, except that the headroom is then what the
+    /// engine needs.
     pub policy: Option<AutomaticPlannerPolicy>,
-    /// In place of either of those headrooms.
+    /// Overrides both the policy's headroom and the engine's.
     pub headroom: Option<Headroom>,
     /// The machine.
     pub hardware: Hardware,
-    /// `None` is moeplace's own way to run the model.
+    /// The serving engine. `None` means one of the engines that use moeplace's expert cache.
     pub runtime: Option<RuntimeType>,
-    /// In place of the one that the runtime, or the model's files, choose.
+    /// Overrides the engine that the runtime, or else the model's files, would choose.
     pub engine: Option<EngineName>,
     /// The worker's role.
     pub worker: WorkerType,
-    /// Over all requests.
+    /// The KV cache's capacity in tokens, summed over all requests.
     pub context_tokens: Option<NonZeroU64>,
     /// Whether experts get all that is left, rather than the policy's share.
     pub fill_spare: bool,
-    /// A cap on all weights where the model computes, in place of the memory that is free there.
+    /// A cap on all weights on the tier that computes. It replaces that tier's budget.
     pub memory: Option<u64>,
     /// Earlier runs, of any model on any machine.
     pub prior_runs: Vec<RunRecord>,
 }
 
 impl Request {
-    /// Every default, for moeplace's own way to run a model.
+    /// A request with every default, for the engine that the model's files choose.
     pub fn new(hardware: Hardware) -> Self {
         Self {
             name: None,

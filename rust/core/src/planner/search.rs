@@ -4,14 +4,16 @@ use super::{Budgets, EngineName, Job, Layout, Request, Residency, Usage, headroo
 use crate::config::WireEnum;
 use crate::model::ModelProfile;
 
-/// A residency that was passed over: the cost of its layout that came closest, or why it has none.
+/// A rejected residency, with the memory usage of its layout that came closest to fitting, or the
+/// reason that it has no layout.
 pub(super) type Rejected = (Residency, Result<Usage, &'static str>);
 
 pub(super) fn fits(engine: EngineName, profile: &ModelProfile, request: &Request) -> bool {
     with_job(engine, profile, request, |job| choose(job).0.is_some())
 }
 
-/// Does some `work` with the model and the machine as the engine of this `name` sees them.
+/// Builds the [`Job`] for the engine called `name`, with the hardware that it can use and the
+/// model's sizes after its conversions, and calls `work` with it.
 pub(super) fn with_job<T>(
     name: EngineName,
     profile: &ModelProfile,
@@ -26,10 +28,12 @@ pub(super) fn with_job<T>(
     work(&Job::new(name, profile, &request, budgets, engine.can_draft(&request)))
 }
 
+/// The first layout that fits, if any, and the residencies that were rejected before it.
 pub(super) fn choose(job: &Job<'_>) -> (Option<Layout>, Vec<Rejected>) {
     let mut rejected = Vec::new();
     for &residency in Residency::MEMBERS {
-        // Drafting is given up before a slower tier is used, so that more memory is never worse.
+        // Speculative decoding is turned off before a slower tier is used, so that more memory
+        // never gives a slower plan.
         let layouts: Result<Vec<_>, _> =
             job.draft_choices().map(|draft| layouts(job, residency, draft)).collect();
         let mut closest = layouts.as_ref().map(|_| None).map_err(|&cause| cause);
@@ -38,8 +42,8 @@ pub(super) fn choose(job: &Job<'_>) -> (Option<Layout>, Vec<Rejected>) {
             if usage.fits(job.budgets) {
                 return (Some(layout), rejected);
             }
-            let others = closest.ok().flatten().into_iter();
-            closest = Ok(others.chain([usage]).min_by_key(|usage| usage.excess(job.budgets)));
+            let previous = closest.ok().flatten().into_iter();
+            closest = Ok(previous.chain([usage]).min_by_key(|usage| usage.excess(job.budgets)));
         }
         rejected.push((residency, closest.map(Option::unwrap_or_default)));
     }

@@ -1,4 +1,4 @@
-//! What holds for every engine's plans. The Python tests have each engine's particulars.
+//! Properties of every engine's plans. The Python tests cover what is specific to each engine.
 
 use super::*;
 use crate::config::WireEnum;

@@ -1,11 +1,13 @@
-//! What decoding a token reads, and how efficiently an engine reads it.
+//! The inputs of the speed estimate: the bytes that decoding a token reads, and how efficiently an
+//! engine reads them.
 
 use serde::Serialize;
 
 use super::{Misses, Plan, Tier};
 use crate::model::ModelProfile;
 
-/// Bytes through each channel, for one token.
+/// The bytes that one token reads from GPU memory, from host memory, over the link between them,
+/// and from disk.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[allow(missing_docs, reason = "they are the channels")]
 pub struct Traffic {
@@ -16,7 +18,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// For an engine that computes in one place, to which it copies whatever is elsewhere.
+    /// The traffic of an engine that computes on one tier, and copies all other weights to it.
     pub(super) fn with_copies(plan: &Plan, profile: &ModelProfile, misses: Misses) -> Self {
         let (layout, all) = (&plan.layout, profile.token_bytes() as f64);
         let cached = profile.token_bytes_in(0..plan.caches(profile).layers) as f64;
@@ -41,21 +43,21 @@ impl Traffic {
     }
 }
 
-/// How near an engine comes to a machine's rates.
+/// An engine's efficiency: how close it comes to the machine's bandwidths.
 #[derive(Clone, Copy)]
 pub(super) struct Pace {
-    /// The share of the memory's rate at which its kernels go through weights.
+    /// The fraction of the memory bandwidth that its kernels reach.
     pub efficiency: f64,
-    /// What a layer takes whatever its size.
+    /// The fixed overhead of each layer.
     pub layer_seconds: f64,
-    /// The share of the time for copies and reads that computing with resident experts can hide.
+    /// The fraction of copy and read time that is hidden by computing resident experts meanwhile.
     pub overlap: f64,
-    /// It may be faster or slower by this factor.
+    /// The uncertainty: the real speed may be higher or lower by this factor.
     pub spread: f64,
 }
 
 impl Pace {
-    /// Of an engine that replays CUDA graphs. It was not compared with real runs.
+    /// Assumed for engines that replay CUDA graphs. It has not been compared with real runs.
     pub const GPU_SERVER: Self =
         Self { efficiency: 0.7, layer_seconds: 60e-6, overlap: 0.0, spread: 2.0 };
 }

@@ -1,13 +1,14 @@
-//! What a layout costs.
+//! Adds up the memory that a layout needs in each tier, and compares it with the budgets.
 
 use super::{Allocation, Budgets, Content, ExpertCache, Job, Layout, Residency, Tier};
 
-/// No two have the same tier and content.
+/// A layout's allocations. No two have the same tier and content.
 #[derive(Default)]
 pub(super) struct Usage(Vec<Allocation>);
 
 impl Usage {
-    /// What engines have in common: all but lookup tables, and what they offload for good.
+    /// The usage that all engines share. Each engine then adds its lookup tables and static
+    /// offload.
     pub fn of(job: &Job<'_>, layout: &Layout, kv_bytes: u64) -> Self {
         let mut usage = Self::beside_cache(job, layout, kv_bytes);
         if let Some(cache) = layout.expert_cache {
@@ -16,7 +17,8 @@ impl Usage {
         usage
     }
 
-    /// All but the expert cache, whose size then follows from the room that is left.
+    /// The same without the expert cache, so that the cache can be sized from the room that is
+    /// left.
     pub fn beside_cache(job: &Job<'_>, layout: &Layout, kv_bytes: u64) -> Self {
         let (mut usage, compute) = (Self::default(), job.budgets.compute_tier());
         let (all_mtp, uncached_mtp) = job.mtp_bytes(layout.draft_tokens);
@@ -48,8 +50,8 @@ impl Usage {
             let holds_all = (tier, layout.residency) == (Tier::Host, Residency::LayerwiseHost);
             let resident = (layout.resident_layers * job.profile.num_experts) as u64;
             let all = job.all_slots(layout.draft_tokens).saturating_sub(resident);
-            let least = if holds_all { job.bytes_of(all) } else { 0 };
-            self.add(tier, Content::Experts, bytes.max(least));
+            let min_bytes = if holds_all { job.bytes_of(all) } else { 0 };
+            self.add(tier, Content::Experts, bytes.max(min_bytes));
             if slots == 0 {
                 self.add(tier, Content::Staging, job.slot_bytes());
             }
@@ -99,7 +101,7 @@ impl Usage {
         self.charged(budgets, tier).saturating_sub(budgets.of(tier))
     }
 
-    /// What is missing in all.
+    /// The bytes over budget, summed over both tiers.
     pub fn excess(&self, budgets: Budgets) -> u64 {
         self.missing(budgets, Tier::Device).saturating_add(self.missing(budgets, Tier::Host))
     }

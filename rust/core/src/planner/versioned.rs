@@ -5,12 +5,12 @@ use serde::de::DeserializeOwned;
 
 /// Something that users store as JSON, with a `version` beside its own fields.
 pub trait Versioned: Serialize + DeserializeOwned {
-    /// What it is, for messages.
+    /// What it is called in error messages.
     const KIND: &'static str;
     /// The version that is written. Every earlier one must stay readable.
     const VERSION: u64;
 
-    /// What its types do not rule out.
+    /// Describes an inconsistency that deserialising does not catch, if there is one.
     fn fault(&self) -> Option<&'static str>;
 
     /// One line of JSON.

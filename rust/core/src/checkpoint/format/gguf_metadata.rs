@@ -52,7 +52,7 @@ pub(super) fn as_config(numbers: &HashMap<String, Value>, architecture: &str) ->
         config.insert("attn_type_list".into(), recurs.map(|recurs| !recurs).collect());
     } else if let Some(attends) = nonzero_by_layer("attention.head_count_kv") {
         // In a hybrid model, a layer without KV heads is recurrent. The exception is a model whose
-        // layers have only one block nonzero_by_layer, recognised by some having a feed-forward width of 0.
+        // layers have only one block each, recognised by some having a feed-forward width of 0.
         // There, a layer with a feed-forward width has only that block.
         let has_feed_forward: Vec<_> =
             nonzero_by_layer("feed_forward_length").into_iter().flatten().collect();

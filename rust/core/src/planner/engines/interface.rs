@@ -5,48 +5,52 @@ use crate::planner::headroom::Need;
 use crate::planner::traffic::{Pace, Traffic};
 use crate::planner::{Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
 
-/// It has no default methods, so that a new engine cannot take on another's answers unnoticed.
+/// Everything that the planner needs to know about an inference engine.
+///
+/// There are no default methods, so that a new engine cannot inherit another's behaviour unnoticed.
 pub(in crate::planner) trait Engine: Sync {
-    /// Why it cannot run a model, whatever the memory.
+    /// Why the engine cannot run this model with any amount of memory, or `None` if it can.
     fn refusal(&self, profile: &ModelProfile, request: &Request) -> Option<String>;
 
-    /// The part of a machine that it uses.
+    /// The part of the `hardware` that the engine can use.
     fn usable(&self, hardware: &Hardware) -> Hardware;
 
-    /// What it takes of a `tier` beside weights and the KV cache. The model `computes` there, or not.
+    /// The engine's overhead on a `tier`, beside weights and the KV cache. `computes` says whether
+    /// the model computes on that tier.
     fn need(&self, tier: Tier, computes: bool) -> Need;
 
-    /// The model's sizes once it is loaded, if it converts the weights.
+    /// The model's sizes once it is loaded, if the engine converts the weights.
     fn converted(&self, profile: &ModelProfile, hardware: &Hardware) -> Option<ModelProfile>;
 
-    /// Whether MTP layers may be planned for.
+    /// Whether a plan may use speculative decoding with multi-token prediction (MTP) layers.
     fn can_draft(&self, request: &Request) -> bool;
 
-    /// Keys, values and recurrent states.
+    /// The size of the KV cache, recurrent states included.
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64;
 
-    /// Its layouts whose slowest tier is that of `base`, best first; or why it has none. It is not
-    /// asked for the layout in which everything is resident.
+    /// The engine's layouts for the residency of `base`, best first, or the reason that it has
+    /// none. It is never called for the fully resident layout.
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str>;
 
-    /// What a layout costs.
+    /// The memory that a layout needs.
     fn usage(&self, job: &Job<'_>, layout: &Layout) -> Usage;
 
-    /// What its users should know about a layout.
+    /// Engine-specific entries for the plan's explanation.
     fn notes(&self, job: &Job<'_>, layout: &Layout) -> Vec<Reason>;
 
-    /// Flags that follow from the model, which a plan does not hold. They are stored in the plan.
+    /// The flags that depend on details of the model or the request that a plan does not keep. They
+    /// are stored in the plan, and override those of [`Self::flags`].
     fn settings(&self, job: &Job<'_>, layout: &Layout) -> Flags;
 
-    /// The flags that follow from a plan, or `None` if it takes no flags.
+    /// The flags that can be derived from a plan, or `None` if the engine takes no flags.
     fn flags(&self, plan: &Plan) -> Option<Flags>;
 
-    /// The words of its command that come before the flags.
+    /// The start of the launch command, before the flags.
     fn command(&self, plan: &Plan) -> Vec<String>;
 
-    /// What decoding one token reads.
+    /// The bytes that decoding one token reads.
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic;
 
-    /// How near it comes to a machine's rates.
+    /// How close the engine comes to the machine's bandwidths.
     fn pace(&self, plan: &Plan) -> Pace;
 }

@@ -1,4 +1,4 @@
-//! mlx-lm, under `moeplace.mlx`.
+//! Plans for mlx-lm, which `moeplace.mlx` runs.
 
 use super::{Engine, pooled};
 use crate::model::{ModelProfile, Quantization, Storage};
@@ -27,7 +27,7 @@ impl Engine for Mlx {
         if hardware.unified { hardware.clone() } else { Hardware::cpu(hardware.host_free_bytes) }
     }
 
-    /// Metal keeps a part of the memory from any one program.
+    /// Metal does not let one process use all of the memory.
     fn need(&self, tier: Tier, _: bool) -> Need {
         Need::new(GIB, if tier == Tier::Device { 10 } else { 5 })
     }
@@ -84,7 +84,8 @@ impl Engine for Mlx {
         Traffic::with_copies(plan, profile, misses)
     }
 
-    /// Each layer waits for its routing. MLX's kernels for Linux CPUs use one core, and no SIMD.
+    /// Each layer synchronises to read its routing. MLX's kernels for Linux CPUs use one core, and
+    /// no SIMD.
     fn pace(&self, plan: &Plan) -> Pace {
         let efficiency = if plan.compute_tier() == Tier::Device { 0.7 } else { 0.01 };
         Pace { efficiency, layer_seconds: 0.5e-3, overlap: 0.3, spread: 2.0 }

@@ -1,7 +1,7 @@
 //! What the planner knows of each engine. `docs/planning.md` names their versions.
 //!
-//! An engine is one file that implements [`Engine`]. The other files here are parts that several
-//! engines are built from.
+//! Each engine is one file that implements [`Engine`]. The other files hold code that several
+//! engines share.
 
 mod arguments;
 mod interface;
@@ -50,20 +50,20 @@ impl EngineName {
 }
 
 impl Job<'_> {
-    /// What a layout costs in the job's engine.
+    /// The memory that a layout needs in the job's engine.
     pub fn usage(&self, layout: &Layout) -> Usage {
         self.engine.engine().usage(self, layout)
     }
 }
 
 impl Plan {
-    /// The engine's flags for offload, memory, role and drafting.
+    /// The engine's flags for offload, memory, worker role and speculative decoding.
     pub fn launch_args(&self) -> Result<Vec<String>, PlanError> {
         let flags = self.engine_name().engine().flags(self).ok_or(PlanError::NoFlags)?;
         Ok(flags.after(&self.settings).words())
     }
 
-    /// The whole command that follows this plan.
+    /// The whole command that runs this plan.
     pub fn launch_command(&self) -> Result<Vec<String>, PlanError> {
         if let Some(reason) = self.explanation.iter().find(|reason| reason.code == NOT_RUNNABLE) {
             return Err(PlanError::Impossible(reason.detail.clone()));

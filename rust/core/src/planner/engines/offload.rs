@@ -1,10 +1,11 @@
-//! For engines that keep their first layers' weights in pinned host memory.
+//! Static offload, for engines that keep their first layers' weights in pinned host memory.
 
 use super::Engine;
 use crate::planner::{Content, Job, Layout, Offload, Reason, Tier, Usage};
 use crate::size::Size;
 
-/// Offloads as few layers as will do, in multiples of `unit` bytes.
+/// The layout that offloads the fewest layers needed to fit the device, in multiples of `unit`
+/// bytes.
 pub(super) fn least(
     engine: &dyn Engine,
     job: &Job<'_>,
@@ -46,7 +47,7 @@ pub(super) fn apply(usage: &mut Usage, job: &Job<'_>, offload: Offload) {
     usage.add(Tier::Host, Content::Rounding, pinned.saturating_sub(offload.bytes));
 }
 
-/// Says what a layout offloads, and `why`.
+/// A warning that says what a layout offloads, and `why`.
 pub(super) fn note(layout: &Layout, why: &str) -> Option<Reason> {
     let Offload { layers, experts_only, bytes } = layout.offload?;
     let (what, size) = (if experts_only { "experts" } else { "weights" }, Size(bytes));

@@ -1,4 +1,4 @@
-//! Models that several engines refuse for the same reasons.
+//! Reasons for refusing a model that several engines share.
 
 use crate::model::{ModelProfile, Quantization, Storage};
 use crate::planner::Request;

@@ -1,5 +1,5 @@
-//! SGLang. It pages experts through equal slots in each layer. Where it cannot, it offloads whole
-//! layers, by the GiB.
+//! Plans for SGLang. Its paged experts are a cache with the same number of slots in each layer.
+//! Where paging is not supported, it offloads whole layers, in steps of 1 GiB.
 
 use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
 use super::refusals::foreign_files;
@@ -16,13 +16,13 @@ use crate::planner::{
 };
 use crate::size::{GIB, MIB, Size};
 
-/// Where a prefill worker meets its decode workers.
+/// The port on which a prefill worker accepts connections from decode workers.
 pub const BOOTSTRAP_PORT: u16 = 8998;
-/// The most slots in a layer, on its disk tier.
-const MOST_TIERED_SLOTS: u64 = 1024;
-/// What the CUDA context has taken by the time that it measures the free memory.
+/// The most device slots that a layer may have when SGLang's disk tier is on.
+const MAX_TIERED_SLOTS: u64 = 1024;
+/// The memory that the CUDA context has taken by the time SGLang measures what is free.
 const CONTEXT_BYTES: u64 = 600 * MIB;
-/// For what loading leaves behind, and the tables that index the KV cache.
+/// An allowance for memory left over from loading, and for the tables that index the KV cache.
 const MARGIN_BYTES: u64 = 256 * MIB;
 const PAGE_TOKENS: u64 = 256;
 
@@ -48,9 +48,9 @@ fn is_mxfp4_gpt_oss(profile: &ModelProfile) -> bool {
     profile.is_of_type("gpt_oss") && profile.quantization == Some(Quantization::Mxfp4)
 }
 
-/// Recurrent states for each request. Its prefix cache keeps some, and a decode worker receives
-/// those of waiting requests too.
-fn states_a_request(job: &Job<'_>) -> u64 {
+/// The number of recurrent states for each request. SGLang's prefix cache keeps some, and a decode
+/// worker also receives those of waiting requests.
+fn states_per_request(job: &Job<'_>) -> u64 {
     if job.request.worker == WorkerType::Decode { 9 } else { 5 }
 }
 
@@ -68,7 +68,7 @@ impl Engine for Sglang {
     }
 
     fn converted(&self, profile: &ModelProfile, hardware: &Hardware) -> Option<ModelProfile> {
-        // Marlin pads the matrices.
+        // The Marlin kernels pad the matrices. Without them, 4.25 bits a value become 16.
         let scale = if keeps_mxfp4(hardware) { 1.09 } else { 16.0 / 4.25 };
         is_mxfp4_gpt_oss(profile).then(|| profile.with_experts_scaled(scale))
     }
@@ -79,7 +79,7 @@ impl Engine for Sglang {
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
         let drafted = if draft_tokens > 0 { (draft_tokens as u64).saturating_add(1) } else { 0 };
-        let each = states_a_request(job).saturating_add(drafted);
+        let each = states_per_request(job).saturating_add(drafted);
         let states = each.saturating_mul(job.recurrent_requests()).saturating_add(1);
         job.history_bytes(
             draft_tokens,
@@ -101,7 +101,7 @@ impl Engine for Sglang {
             }
             _ => None,
         };
-        // Paging is worth more than drafting, which it refuses.
+        // SGLang cannot combine paging with speculative decoding, and paging is worth more.
         let paging =
             obstacle.map_or_else(|| Ok(paged(job, Layout { draft_tokens: 0, ..base })), Err);
         if is_host {
@@ -118,7 +118,7 @@ impl Engine for Sglang {
         usage.add(Tier::Host, Content::LookupTables, job.profile.lookup_bytes);
         if let Some(offload) = layout.offload {
             offload::apply(&mut usage, job, offload);
-            // It copies each offloaded layer to the device first.
+            // SGLang copies each offloaded layer to the device before it runs it.
             let largest = job.layers().map(|(routed, rest)| routed + rest).max();
             usage.add(Tier::Device, Content::Staging, largest.unwrap_or(0));
         }
@@ -155,7 +155,8 @@ impl Engine for Sglang {
     fn settings(&self, job: &Job<'_>, layout: &Layout) -> Flags {
         let (request, tier) = (job.request, job.budgets.compute_tier());
         let mut flags = revision("--revision", request);
-        // On a large card its default takes more memory for activations than the headroom has.
+        // On a large GPU, SGLang's default chunk needs more memory for activations than the
+        // headroom has.
         flags.set("--chunked-prefill-size", 2048);
         if tier == Tier::Device {
             let free = request.hardware.free_bytes(tier).unwrap_or(job.budgets.of(tier));
@@ -164,7 +165,7 @@ impl Engine for Sglang {
         }
         if job.is_recurrent() {
             flags.set("--max-running-requests", job.recurrent_requests());
-            flags.set("--max-mamba-cache-size", states_a_request(job) * job.recurrent_requests());
+            flags.set("--max-mamba-cache-size", states_per_request(job) * job.recurrent_requests());
         }
         // Sliding windows get a pool of 80% of the tokens, which must hold one whole window.
         let widest = job.profile.kv_layers.iter().filter_map(|layer| layer.window).max();
@@ -176,11 +177,12 @@ impl Engine for Sglang {
         if layout.expert_cache.is_none() {
             return flags;
         }
-        // Where the slots are to fill the memory, it counts them from the sizes that it really holds.
+        // If the slots should fill the memory, let SGLang count them from the sizes that it really
+        // holds.
         if request.policy.is_none() && request.fill_spare && request.worker != WorkerType::Prefill {
             flags.set("--paged-experts-num-resident", "auto");
         }
-        // On Blackwell, its own choice of kernels is one that paging refuses.
+        // On Blackwell, SGLang's default MoE kernels do not support paging.
         match job.profile.quantization {
             None | Some(Quantization::OtherWeightsOnly | Quantization::Fp8) => {
                 flags.set("--moe-runner-backend", "triton");
@@ -223,7 +225,7 @@ impl Engine for Sglang {
         if let tokens @ 1.. = plan.layout.draft_tokens {
             flags.set("--speculative-algorithm", "NEXTN").set("--speculative-eagle-topk", 1);
             flags.set("--speculative-num-steps", tokens);
-            // Its count of draft tokens includes the one that they follow.
+            // SGLang's count of draft tokens includes the accepted token that they follow.
             flags.set("--speculative-num-draft-tokens", tokens.saturating_add(1));
         }
         Some(flags)
@@ -248,6 +250,7 @@ impl Engine for Sglang {
     }
 }
 
+/// The layout with paged experts.
 fn paged(job: &Job<'_>, base: Layout) -> Layout {
     let mut cache = ExpertCache::default();
     let mut rest = Usage::beside_cache(
@@ -256,28 +259,29 @@ fn paged(job: &Job<'_>, base: Layout) -> Layout {
         Sglang.kv_bytes(job, 0),
     );
     rest.add(Tier::Host, Content::LookupTables, job.profile.lookup_bytes);
-    let due = |tier| {
+    let allowance = |tier| {
         let room = rest.room(job.budgets, tier);
         if job.request.fill_spare { room } else { room.min(job.share(tier)) }
     };
     let layers = job.profile.moe_layers.len() as u64;
     let (top_k, experts) = (job.profile.top_k as u64, job.profile.num_experts as u64);
 
-    let mut most = experts;
+    let mut max_per_layer = experts;
     if base.residency == Residency::LayerwiseHost {
         cache.set(Tier::Host, job.bytes_of(layers * experts), layers * experts);
     } else {
-        // It divides the host's memory among all layers, dense ones too.
-        let round = job.bytes_of(job.profile.num_layers as u64);
-        let rows = (due(Tier::Host) / round).clamp(top_k, experts);
-        cache.set(Tier::Host, rows.saturating_mul(round), rows * layers);
-        most = rows.min(MOST_TIERED_SLOTS);
+        // SGLang divides the host's memory among all layers, dense ones too.
+        let row_bytes = job.bytes_of(job.profile.num_layers as u64);
+        let rows = (allowance(Tier::Host) / row_bytes).clamp(top_k, experts);
+        cache.set(Tier::Host, rows.saturating_mul(row_bytes), rows * layers);
+        max_per_layer = rows.min(MAX_TIERED_SLOTS);
     }
     if job.request.fill_spare {
-        most = most.min(job.useful_slots(0).div_ceil(layers));
+        max_per_layer = max_per_layer.min(job.useful_slots(0).div_ceil(layers));
     }
-    let slots = layers * (due(Tier::Device) / job.bytes_of(layers)).min(most).max(top_k);
-    let least = if job.request.fill_spare { 0 } else { due(Tier::Device) };
-    cache.set(Tier::Device, job.bytes_of(slots).max(least), slots);
+    let slots =
+        layers * (allowance(Tier::Device) / job.bytes_of(layers)).min(max_per_layer).max(top_k);
+    let min_bytes = if job.request.fill_spare { 0 } else { allowance(Tier::Device) };
+    cache.set(Tier::Device, job.bytes_of(slots).max(min_bytes), slots);
     Layout { expert_cache: Some(cache), ..base }
 }

@@ -1,4 +1,4 @@
-//! transformers, under `moeplace.hf`.
+//! Plans for transformers, which `moeplace.hf` runs.
 
 use super::{Engine, pooled};
 use crate::model::{ModelProfile, Storage, is_in_transformers};
@@ -55,7 +55,8 @@ impl Engine for Transformers {
         None
     }
 
-    /// `moeplace.hf` never drafts. A policy that asks for drafts is for the user's own serving loop.
+    /// `moeplace.hf` has no speculative decoding. An explicit policy may still ask for it, for a
+    /// serving loop of the user's own.
     fn can_draft(&self, request: &Request) -> bool {
         request.policy.is_some()
     }

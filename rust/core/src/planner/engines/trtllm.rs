@@ -1,4 +1,4 @@
-//! TensorRT-LLM. It offloads nothing.
+//! Plans for TensorRT-LLM, which has no offload: the whole model must fit on the GPU.
 
 use super::Engine;
 use super::arguments::{budget_and_free, fraction, model_word, revision};
@@ -65,7 +65,7 @@ impl Engine for Trtllm {
         // Without it, a prompt of more than 8,192 tokens is refused.
         flags.switch("--enable_chunked_prefill");
         if job.is_recurrent() {
-            // It sets a recurrent state aside for each request of its largest batch.
+            // TensorRT-LLM allocates a recurrent state for each request of its largest batch.
             flags.set("--max_batch_size", job.recurrent_requests());
         }
         flags
@@ -74,7 +74,8 @@ impl Engine for Trtllm {
     fn flags(&self, plan: &Plan) -> Option<Flags> {
         let (mut flags, (budget, free)) = (Flags::default(), budget_and_free(plan));
         flags.set("--max_seq_len", plan.request_tokens);
-        // The fraction is the KV cache's, of what the weights leave.
+        // This flag is the KV cache's fraction of the memory that is free after the weights are
+        // loaded.
         let weights = plan.device_bytes.saturating_sub(plan.bytes_of(Content::KvCache));
         let spare = fraction(budget.saturating_sub(weights), free.saturating_sub(weights));
         flags.set("--free_gpu_memory_fraction", spare);

@@ -1,4 +1,5 @@
-//! vLLM. It has no expert cache: it keeps the first layers' parameters in host memory.
+//! Plans for vLLM. It has no expert cache, and instead keeps the first layers' weights in host
+//! memory.
 
 use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
 use super::refusals::foreign_files;
@@ -12,7 +13,8 @@ use crate::planner::{
 };
 use crate::size::GIB;
 
-/// The largest multiple of tokens to which a block of the KV cache is rounded up.
+/// vLLM rounds a KV cache block up to a multiple of some number of tokens. This is the largest that
+/// it uses.
 const BLOCK_TOKENS: u64 = 256;
 
 pub(super) struct Vllm;
@@ -46,8 +48,8 @@ impl Engine for Vllm {
     }
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
-        // Layers of one kind form groups. Groups have equal numbers of layers, and share one pool
-        // of equal blocks.
+        // vLLM groups layers that have the same kind of cache. All groups are padded to the same
+        // number of layers, and share one pool of equal blocks.
         let mut kinds: Vec<(KvLayer, u64)> = Vec::new();
         for layer in job.kv_layers(draft_tokens) {
             match kinds.iter_mut().find(|(kind, _)| *kind == layer) {
@@ -63,14 +65,14 @@ impl Engine for Vllm {
             true if 2 * most < 3 * fewest => most,
             true => fewest,
         };
-        // A block of attention is lengthened until it has room for a recurrent state.
+        // vLLM lengthens an attention block until it is as large as a recurrent state.
         let largest = |size: fn(&KvLayer) -> u64| kinds.iter().map(|(kind, _)| size(kind)).max();
         let state = largest(|kind| kind.state_bytes).unwrap_or(0);
         let token = largest(|kind| kind.token_bytes).unwrap_or(0).max(1);
         let block = state.div_ceil(token).max(1).next_multiple_of(BLOCK_TOKENS);
         let requests = if job.is_recurrent() { job.recurrent_requests() } else { 0 };
 
-        // One block is never used, and each request leaves its last one part empty.
+        // One block is reserved, and each request's last block may be partly empty.
         let spare = block.saturating_mul(1 + requests);
         let tokens = job.context_tokens.saturating_add(draft_tokens as u64);
         let bytes = |&(kind, count): &(KvLayer, u64)| {
@@ -114,7 +116,7 @@ impl Engine for Vllm {
         let mut flags = revision("--revision", job.request);
         flags.set("--max-num-batched-tokens", batch_tokens(job));
         if job.is_recurrent() {
-            // It refuses to start with more requests than the KV cache has blocks.
+            // vLLM refuses to start with more requests than the KV cache has blocks.
             flags.set("--max-num-seqs", job.recurrent_requests());
         }
         flags
@@ -123,14 +125,16 @@ impl Engine for Vllm {
     fn flags(&self, plan: &Plan) -> Option<Flags> {
         let (mut flags, (budget, free)) = (Flags::default(), budget_and_free(plan));
         flags.set("--max-model-len", plan.request_tokens);
-        // The fraction is of all of the memory, and the launch fails unless that much is free.
+        // This flag is a fraction of the GPU's total memory, and the launch fails unless that much
+        // is free.
         let total = plan.hardware.device_total_bytes.filter(|&total| total > 0).unwrap_or(free);
         flags.set("--gpu-memory-utilization", fraction(budget, total));
         if let bytes @ 1.. = plan.bytes_of(Content::KvCache) {
             flags.set("--kv-cache-memory-bytes", bytes);
         }
         if let Some(offload) = plan.layout.offload {
-            // It goes on until it has this much, so rounding up would take one more whole tensor.
+            // vLLM offloads tensors until it reaches this size, so rounding up would offload one
+            // more.
             flags.set("--cpu-offload-gb", gibibytes(offload.bytes, f64::floor));
             if offload.experts_only {
                 flags.set("--cpu-offload-params", "experts");
