@@ -40,20 +40,20 @@ def forward(
     prefill: list[bool],
     requests: list[int],
 ) -> Tensor:
-    """The logits of one step's tokens."""
+    """Runs one step, and returns its tokens' logits. `prefill` and `requests` label each token."""
     x = weights["embed.weight"][tokens]
     for layer in range(LAYERS):
         hidden = rms_norm(x, [HIDDEN])
         scores, routing = linear(hidden, weights[f"layers.{layer}.gate.weight"]).topk(TOP_K)
         results = x.new_empty(len(x), TOP_K, HIDDEN)
-        # Resident experts come first, while the others are read. `hidden` drives look-ahead.
+        # Resident experts come first, while the others are read. `hidden` drives prefetching.
         for ready in cache.serve(layer, routing, prefill=prefill, requests=requests, hidden=hidden):
             for expert in ready.experts:
                 token, rank = torch.where(routing == expert)
                 parts = ready.weights(expert)
                 inner = silu(linear(hidden[token], parts["up_proj"]))
                 results[token, rank] = linear(inner, parts["down_proj"])
-        # Summing afterwards makes the result independent of the order of arrival.
+        # Summing afterwards makes the result independent of the order in which experts arrive.
         x = x + (results * scores.softmax(-1)[..., None]).sum(1)
     return linear(x, weights["head.weight"])
 
@@ -85,7 +85,7 @@ def serve(cache: ExpertCache, weights: dict[str, Tensor], requests: list[Request
 
 
 def write_model(folder: Path) -> dict[str, Tensor]:
-    """Saves a random model. Returns the weights that the engine holds: all but the experts."""
+    """Saves a random model, and returns its non-expert weights, which the loop keeps in memory."""
     torch.manual_seed(0)
     shapes: dict[str, tuple[int, ...]] = {"embed.weight": (VOCABULARY, HIDDEN)}
     shapes["head.weight"] = (VOCABULARY, HIDDEN)

@@ -1,4 +1,4 @@
-"""The ways that people write a model on the Hub."""
+"""Recognises and parses the names and URLs of models on the Hugging Face Hub."""
 
 import os
 import re
@@ -14,30 +14,30 @@ _FILE_ENDINGS = (".json", ".safetensors", ".gguf")
 
 
 def is_remote(source: object) -> bool:
-    """Whether `source` is text that names a model on the Hub, and no path here."""
+    """Whether `source` is a string that names a model on the Hub, and no existing local path."""
     if not isinstance(source, str) or os.path.lexists(source):
         return False
     if _URL.match(source):
         return True
     if not (found := _SHORT.fullmatch(source)) or found[2].endswith(_FILE_ENDINGS):
         return False
-    # A longer path into a folder that is here was mistyped.
+    # Three or more segments that start with an existing folder are a mistyped local path.
     return not ((found[3] or "").startswith("/") and os.path.lexists(found[1]))
 
 
 class Address(NamedTuple):
-    """`owner/name[@revision][/path][:tag]`, or a URL of the Hub."""
+    """A model on the Hub, parsed from `owner/name[@revision][/path][:tag]` or from a URL."""
 
     repository: str
     revision: str | None
     path: str
-    """Of a file or a folder in the repository; empty for its top."""
+    """The path of a file or a folder in the repository; empty for the top folder."""
     tag: str | None
-    """A GGUF type, such as Q4_K_M."""
+    """A GGUF quantisation type, such as Q4_K_M."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        extras.require("hub", f"{text!r} is no path here, and reading it from the Hub")
+        extras.require("hub", f"{text!r} is not a local path, and reading it from the Hub")
         from huggingface_hub import constants, errors, parse_hf_uri
 
         tag, uri = _TAG.search(text), _TAG.sub("", text)
@@ -59,12 +59,12 @@ class Address(NamedTuple):
 
     @property
     def file(self) -> str | None:
-        """The name that `path` ends in, if it is that of some weights."""
+        """The file name in `path`, if that is a safetensors or GGUF file."""
         return self.path.rpartition("/")[2] if self.path.endswith(_FILE_ENDINGS[1:]) else None
 
     @property
     def folder(self) -> str:
-        """What the paths of the model's files start with."""
+        """The folder of the model's files, with a trailing slash; empty for the top folder."""
         is_file = self.path.endswith(_FILE_ENDINGS)
         folder = self.path.rpartition("/")[0] if is_file else self.path
         return folder and f"{folder}/"

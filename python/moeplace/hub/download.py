@@ -1,4 +1,4 @@
-"""Copies of a model's files, in the Hub client's cache. The client shows the progress."""
+"""Downloads a model's files into the cache of `huggingface_hub`, which shows the progress."""
 
 import glob
 import os
@@ -6,52 +6,56 @@ from pathlib import Path
 
 from moeplace import _native
 from moeplace.hub.address import Address, is_remote
-from moeplace.hub.errors import UnreachableError, explained
+from moeplace.hub.errors import UnreachableError, translate_errors
 
-_BESIDE_WEIGHTS = [
+_CONFIG_AND_TOKENIZER_FILES = [
     *("*config.json", "*token*.json", "*.jinja", "chat_template.json"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
 
 
 def local_copy(source: str | os.PathLike[str]) -> Path:
-    """The path itself, or for a model on the Hub, that of its folder or its first GGUF file."""
+    """Returns a local path for `source`, and downloads it first if it names a model on the Hub.
+
+    The path of a download is its folder, the file that was named, or its first GGUF file. If the
+    Hub cannot be reached, an earlier download is used.
+    """
     if not is_remote(source):
         return Path(source)
     model = Address.parse(os.fspath(source))
     try:
         return _download(model)
     except UnreachableError:
-        if (copy := downloaded(model)) is None:
+        if (copy := find_download(model)) is None:
             raise
         return copy
 
 
 def config_file(source: str) -> Path:
-    """The `config.json` of a model on the Hub, without its weights."""
+    """Downloads only the `config.json` of a model on the Hub, and returns its path."""
     model = Address.parse(source)
     from huggingface_hub import hf_hub_download
 
-    with explained(model):
+    with translate_errors(model):
         name = f"{model.folder}config.json"
         return Path(hf_hub_download(model.repository, name, revision=model.revision))
 
 
-def listed(model: Address) -> set[str]:
-    """The paths of the files in the model's folder, from there."""
+def list_files(model: Address) -> set[str]:
+    """Lists the files in the model's folder on the Hub, as paths relative to that folder."""
     from huggingface_hub import list_repo_files
 
     paths = list_repo_files(model.repository, revision=model.revision)
     return {path.removeprefix(model.folder) for path in paths if path.startswith(model.folder)}
 
 
-def chosen(model: Address, names: set[str]) -> list[str]:
-    """Of the `names` in its folder: that of the model's index, or else those of its shards."""
+def choose_files(model: Address, names: set[str]) -> list[str]:
+    """Chooses among the `names` in the model's folder: its index, or if it has none, its shards."""
     return _native.choose_files(str(model), {model.file} if model.file else names, model.tag)
 
 
-def downloaded(model: Address) -> Path | None:
-    """What `local_copy` gave earlier, found without the network."""
+def find_download(model: Address) -> Path | None:
+    """The path of an earlier download, if there is one. It does not use the network."""
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -60,7 +64,7 @@ def downloaded(model: Address) -> Path | None:
         )
         folder = Path(snapshot, model.folder)
         names = {str(path.relative_to(folder)) for path in folder.rglob("*")}
-        entry = _entry(model, folder, chosen(model, names)[0])
+        entry = _entry(model, folder, choose_files(model, names)[0])
     except (errors.LocalEntryNotFoundError, _native.CheckpointError):
         return None
     return entry if entry.exists() else None
@@ -82,11 +86,11 @@ def _download(model: Address) -> Path:
         )
         return Path(snapshot, model.folder)
 
-    with explained(model):
-        names = chosen(model, set() if model.file else listed(model))
+    with translate_errors(model):
+        names = choose_files(model, set() if model.file else list_files(model))
         if names[0].lower().endswith(".gguf"):
             return fetch(names, []) / names[0]
-        folder = fetch(names + _native.SMALL_FILES, _BESIDE_WEIGHTS)
+        folder = fetch(names + _native.SMALL_FILES, _CONFIG_AND_TOKENIZER_FILES)
         if names[0].endswith(".json"):
             index = (folder / names[0]).read_bytes()
             fetch([name for name, _ in _native.indexed_shards(str(model), index)], [])

@@ -1,4 +1,4 @@
-"""The Hub client's errors, as one line that says what to do."""
+"""Translates the errors of `huggingface_hub` into one-line messages that say what to do."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from moeplace.hub.address import Address
 
 
 class UnreachableError(CheckpointError):
-    """The Hub gave no answer about a model, so a downloaded copy may serve."""
+    """The Hub failed or was unreachable, so the caller may fall back on an earlier download."""
 
 
 @contextmanager
-def explained(model: Address) -> Iterator[None]:
+def translate_errors(model: Address) -> Iterator[None]:
     from httpx2 import HTTPError
     from huggingface_hub import errors
 
@@ -20,7 +20,7 @@ def explained(model: Address) -> Iterator[None]:
         try:
             yield
         except errors.LocalEntryNotFoundError as error:
-            # A download hides the Hub's answer behind its failure to find a copy.
+            # The client reports a missing local copy, and keeps the Hub's answer as the cause.
             if isinstance(error.__cause__, errors.HfHubHTTPError):
                 raise error.__cause__ from None
             raise
@@ -34,8 +34,8 @@ def explained(model: Address) -> Iterator[None]:
             cause = "the Hub has that model, but not this file or folder of it"
         elif status in (401, 403, 404):
             cause = (
-                f"it is no path here, and the Hub has no such model for you ({status}): check the "
-                "name; if it is private, run `hf auth login`"
+                f"it is not a local path, and the Hub has no such model for you ({status}): check "
+                "the name; if it is private, run `hf auth login`"
             )
         else:
             raise UnreachableError(f"{model}: the Hub answered {status}; try again") from error
@@ -43,6 +43,6 @@ def explained(model: Address) -> Iterator[None]:
     except (HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
         cause = next(iter(str(error).splitlines()), "")[:100] or type(error).__name__
         raise UnreachableError(
-            f"{model}: it is no path here, and the Hub cannot be reached ({cause}): check the "
-            "network, or give a local copy"
+            f"{model}: it is not a local path, and the Hub cannot be reached ({cause}): check "
+            "the network, or give a local copy"
         ) from error

@@ -1,33 +1,35 @@
-"""A profile of a model on the Hub, from range requests for the starts of its files."""
+"""Builds the profile of a model on the Hub from its files' headers, using HTTP range requests."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 from moeplace import _native
 from moeplace._native import CheckpointError, ModelProfile
 from moeplace.hub.address import Address
-from moeplace.hub.download import chosen, downloaded, listed
-from moeplace.hub.errors import UnreachableError, explained
+from moeplace.hub.download import choose_files, find_download, list_files
+from moeplace.hub.errors import UnreachableError, translate_errors
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 # Most safetensors headers fit in the first request. A GGUF header holds the vocabulary.
 _FIRST_BYTES, _GROWTH = 1 << 18, 8
-_MOST_BYTES = 200 << 20
+_MAX_HEADER_BYTES = 200 << 20
 _THREADS, _TIMEOUT_SECONDS, _RETRIES = 16, 15, 3
 
-_Start = tuple[str, int, bytes]
+_FileStart = tuple[str, int, bytes]
 """A file's name, its size, and its first bytes."""
 
 
 def load_profile(source: str) -> ModelProfile:
-    """Its name is in the short form, and that of a GGUF model ends in its first file. Without a
-    network, a downloaded copy serves.
+    """Returns the profile of a model on the Hub, without downloading its weights.
+
+    The profile's name has the form `owner/name[@revision][/path]`, and for a GGUF model it ends in
+    the first file. If the Hub cannot be reached, an earlier download is used.
     """
     model = Address.parse(source)
     try:
-        with explained(model), ThreadPoolExecutor(_THREADS) as threads:
+        with translate_errors(model), ThreadPoolExecutor(_THREADS) as threads:
             return _Reader(model, threads).profile()
     except UnreachableError:
-        if (copy := downloaded(model)) is None:
+        if (copy := find_download(model)) is None:
             raise
         return ModelProfile.load(copy).replace(name=str(model))
 
@@ -35,59 +37,68 @@ def load_profile(source: str) -> ModelProfile:
 class _Reader:
     def __init__(self, model: Address, threads: ThreadPoolExecutor) -> None:
         self._model, self._threads = model, threads
-        self._home = model._replace(path=model.folder.rstrip("/"), tag=None)
-        self._small: dict[str, bytes] = {}
+        self._folder_address = model._replace(path=model.folder.rstrip("/"), tag=None)
+        self._small_files: dict[str, bytes] = {}
 
     def profile(self) -> ModelProfile:
         model = self._model
         is_gguf = model.tag or model.path.endswith(".gguf")
-        # The usual names are tried at once, which saves asking for a list.
+        # Request the usual file names in parallel, which usually saves listing the repository.
         if not is_gguf:
             wanted = [name for name in _native.SMALL_FILES if not (model.file and name == _INDEX)]
-            found = zip(wanted, self._threads.map(self._whole, wanted), strict=True)
-            self._small = {name: data for name, data in found if data is not None}
+            found = zip(wanted, self._threads.map(self._fetch_whole, wanted), strict=True)
+            self._small_files = {name: data for name, data in found if data is not None}
         if model.file:
-            return self._from_shards(dict.fromkeys(chosen(model, set()), False))
-        if _INDEX not in self._small:
-            if not is_gguf and (single := self._header(_SINGLE)):
+            return self._from_shards(dict.fromkeys(choose_files(model, set()), False))
+        if _INDEX not in self._small_files:
+            if not is_gguf and (single := self._fetch_header(_SINGLE)):
                 return self._from_starts([single])
-            names = listed(model)
-            if self._small and not any(name.endswith((".safetensors", ".gguf")) for name in names):
+            names = list_files(model)
+            if self._small_files and not any(
+                name.endswith((".safetensors", ".gguf")) for name in names
+            ):
                 return self._from_starts([])
-            files = chosen(model, names)
+            files = choose_files(model, names)
             if not files[0].endswith(".json"):
                 return self._from_shards(dict.fromkeys(files, False))
-            self._small[_INDEX] = self._whole(files[0]) or b""
-        return self._from_shards(dict(_native.indexed_shards(str(model), self._small[_INDEX])))
+            self._small_files[_INDEX] = self._fetch_whole(files[0]) or b""
+        return self._from_shards(
+            dict(_native.indexed_shards(str(model), self._small_files[_INDEX]))
+        )
 
-    def _from_starts(self, starts: list[_Start]) -> ModelProfile:
-        return _native.profile_from_headers(str(self._home), self._small, starts)
+    def _from_starts(self, starts: list[_FileStart]) -> ModelProfile:
+        return _native.profile_from_headers(str(self._folder_address), self._small_files, starts)
 
     def _from_shards(self, is_optional: dict[str, bool]) -> ModelProfile:
-        starts = list(self._threads.map(self._header, is_optional))
+        starts = list(self._threads.map(self._fetch_header, is_optional))
         for name, start in zip(is_optional, starts, strict=True):
             if start is None and not is_optional[name]:
-                raise CheckpointError(f"{self._home}: it has no file {name!r}")
+                raise CheckpointError(f"{self._folder_address}: it has no file {name!r}")
         profile, first = self._from_starts(list(filter(None, starts))), next(iter(is_optional), "")
         if profile.storage == "gguf" or self._model.file:
-            return profile.replace(name=f"{self._home}/{first}")
+            return profile.replace(name=f"{self._folder_address}/{first}")
         return profile
 
-    def _whole(self, file: str) -> bytes | None:
-        start = self._start(file, _MOST_BYTES)
+    def _fetch_whole(self, file: str) -> bytes | None:
+        start = self._fetch_start(file, _MAX_HEADER_BYTES)
         return start[2] if start else None
 
-    def _header(self, file: str) -> _Start | None:
+    def _fetch_header(self, file: str) -> _FileStart | None:
         count = _FIRST_BYTES
-        while (start := self._start(file, count)) and _native.header_goes_on(*start[1:]):
-            if count >= _MOST_BYTES:
-                raise CheckpointError(f"{self._home}: the header of {file!r} does not end")
+        while (start := self._fetch_start(file, count)) and _native.header_goes_on(*start[1:]):
+            if count >= _MAX_HEADER_BYTES:
+                raise CheckpointError(
+                    f"{self._folder_address}: the header of {file!r} does not end"
+                )
             stated = 8 + int.from_bytes(start[2][:8], "little") if file.endswith("tensors") else 0
-            count = min(stated if stated > count else count * _GROWTH, _MOST_BYTES)
+            count = min(stated if stated > count else count * _GROWTH, _MAX_HEADER_BYTES)
         return start
 
-    def _start(self, file: str, count: int) -> _Start | None:
-        """At most `count` bytes, even from a mirror that ignores ranges. None if it is absent."""
+    def _fetch_start(self, file: str, count: int) -> _FileStart | None:
+        """Fetches a file's first `count` bytes, or returns None if there is no such file.
+
+        It stops soon after `count` bytes even if a mirror ignores the range.
+        """
         import httpx2
         from huggingface_hub import errors, hf_hub_url, utils
 
@@ -101,14 +112,14 @@ class _Reader:
             timeout=_TIMEOUT_SECONDS,
             max_retries=_RETRIES,
             base_wait_time=0.25,
-            # After a failure to connect, it would close the client under the other threads.
+            # Not connection errors: retrying those closes the client that other threads are using.
             retry_on_exceptions=(httpx2.ReadTimeout, httpx2.ReadError, httpx2.RemoteProtocolError),
         ) as reply:
             try:
                 utils.hf_raise_for_status(reply)  # type: ignore[attr-defined]
             except errors.HfHubHTTPError as error:
-                of_the_model = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
-                if reply.status_code != 404 or isinstance(error, of_the_model):
+                model_errors = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+                if reply.status_code != 404 or isinstance(error, model_errors):
                     raise
                 return None
             data = bytearray()
@@ -118,4 +129,8 @@ class _Reader:
                     break
         size = reply.headers.get("Content-Range", "").partition("/")[2]
         size = size or reply.headers.get("Content-Length", "")
-        return f"{self._home}/{file}", int(size) if size.isdecimal() else len(data), bytes(data)
+        return (
+            f"{self._folder_address}/{file}",
+            int(size) if size.isdecimal() else len(data),
+            bytes(data),
+        )

@@ -1,4 +1,4 @@
-"""The planner's Python face. The decisions are made in the core."""
+"""The memory planner's Python interface. The decisions are made in the Rust core."""
 
 from moeplace.planning.hardware import Hardware
 from moeplace.planning.planner import plan

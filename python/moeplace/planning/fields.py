@@ -1,4 +1,4 @@
-"""What a plan is made of, as plain values."""
+"""The fields of a `Plan`, and the frozen dataclasses that they hold."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +22,7 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class ExpertCache:
-    """Room for routed experts. An expert on the device keeps its host slot."""
+    """The size of the expert cache in each tier. An expert on the device keeps its host slot."""
 
     device_bytes: int
     host_bytes: int
@@ -41,7 +41,7 @@ class Offload:
 
 @dataclass(frozen=True)
 class Allocation:
-    """Some of a tier's memory."""
+    """The bytes of one kind of content in one tier."""
 
     tier: Tier
     content: Literal[
@@ -52,7 +52,7 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Reason:
-    """One entry of an explanation. Programs go by its code; the detail is for people."""
+    """One entry of a plan's explanation. `code` is stable, for programs; `detail` is for people."""
 
     level: Literal["decision", "warning", "rejection"]
     code: str
@@ -70,7 +70,7 @@ class HubModel:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanFields:
-    """A plan's values."""
+    """The fields of `Plan`."""
 
     model: str | None
     shape: ModelShape
@@ -78,15 +78,23 @@ class PlanFields:
     worker: WorkerType
     hardware: Hardware
     context_tokens: int
+    """The KV cache's capacity, summed over all requests."""
     request_tokens: int
+    """The longest single request."""
     residency: Literal["fully_resident", "layerwise_host", "dense_disk_stream"]
+    """The slowest tier in use: the one that computes, host memory, or the disk."""
     draft_tokens: int
+    """The most tokens that multi-token prediction (MTP) layers draft; 0 leaves them unloaded."""
     layer_window: int
+    """How many streamed layers, without their experts, are held at once; 0 if none is streamed."""
     layers_on_disk: bool
+    """Whether streamed layers come from disk, rather than from host memory."""
     expert_cache: ExpertCache | None
     offload: Offload | None
     streams_layers: bool
+    """Whether non-expert weights are also streamed or offloaded."""
     cached_layers: int
+    """The number of layers in the expert pool: the MoE layers, then the MTP layers that draft."""
     max_cached_shards: int
     device_budget_bytes: int
     host_budget_bytes: int
@@ -95,12 +103,12 @@ class PlanFields:
     allocations: tuple[Allocation, ...]
     explanation: tuple[Reason, ...]
     engine: Literal["transformers", "mlx", "llama.cpp", "sglang", "vllm", "trtllm"] | None = None
-    """None in a plan of the first release, where `runtime` alone says it."""
+    """None if a stored plan has no such field. `runtime` then decides the engine."""
     hub: HubModel | None = None
     resident_layers: int = 0
-    """The last MoE layers whose experts stay on the device, with no copy on the host."""
+    """How many of the last MoE layers keep their experts on the device, with no host copy."""
     settings: tuple[tuple[str, str | None], ...] = ()
-    """Flags of the engine that do not follow from the other fields."""
+    """The engine's flags that cannot be derived from the other fields."""
 
     @property
     def compute_tier(self) -> Tier:
@@ -108,6 +116,6 @@ class PlanFields:
         return "device" if self.device_budget_bytes else "host"
 
     def bytes_of(self, content: str, tier: Tier | None = None) -> int:
-        """The size of one of `allocations`, by default where the model computes."""
+        """The bytes allocated to `content` in a `tier`, by default the tier that computes."""
         wanted = (content, tier or self.compute_tier)
         return sum(part.bytes for part in self.allocations if (part.content, part.tier) == wanted)

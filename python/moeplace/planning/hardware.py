@@ -1,4 +1,4 @@
-"""`Hardware`."""
+"""`Hardware`: the free memory of the machine that a plan is for."""
 
 import platform
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ from moeplace.sizes import as_bytes
 class Hardware:
     """The machine that a plan is for. Sizes are bytes, or text such as "24G".
 
-    Free bytes of None are unknown, and take the policy's fallback. `device_free_bytes=0` means that
-    there is no accelerator. `unified` memory is one budget for both.
+    A free size of None means unknown, and the policy's fallback is used. `device_free_bytes=0`
+    means that there is no accelerator. With `unified`, the device and the host share one budget.
     """
 
     device_free_bytes: int | None
     host_free_bytes: int | None
     unified: bool
     device_total_bytes: int | None
-    """For engines that take a fraction of it. If it is unknown, all of it is taken to be free."""
+    """For engines whose flags are a fraction of it. If it is None, the free memory is used."""
     device_name: str | None
-    """It keeps the run records of different accelerators apart."""
+    """The GPU's model name. The planner ignores run records from a different one."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Hardware:
 
     @classmethod
     def detect(cls) -> Self:
-        """This machine now: the host within its container's limits, and the first visible GPU."""
+        """Detects the free memory of the host (within container limits) and of the first GPU."""
         from moeplace.planning import host, nvml
 
         free = host.free_bytes()

@@ -1,4 +1,4 @@
-"""How much host memory this process can still take, and has taken."""
+"""Measures the host memory that this process can still allocate, and its peak use."""
 
 import platform
 import re
@@ -9,29 +9,29 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 
-class _Files(NamedTuple):
+class _CgroupFiles(NamedTuple):
     limits: tuple[str, ...]
     usage: str
     file_cache: tuple[str, ...]
-    """Keys of memory.stat. They count as used, but are given up on demand."""
+    """The keys of memory.stat for the page cache, which counts as used but can be reclaimed."""
 
 
 _CGROUP_FILES = {
-    "cgroup2": _Files(
+    "cgroup2": _CgroupFiles(
         ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")
     ),
-    "cgroup": _Files(
+    "cgroup": _CgroupFiles(
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
     ),
 }
-# Version 1 writes "no limit" as nearly 2**63.
+# cgroup v1 writes "no limit" as nearly 2**63.
 _NO_LIMIT = 2**62
 
 
 def free_bytes(root: Path = Path("/")) -> int | None:
-    """The least of what the system and every enclosing cgroup leave; None if nothing says."""
+    """The smallest free memory of the system and of every enclosing cgroup; None if unknown."""
     if platform.system() == "Darwin":
         return _free_on_macos()
     available = _numbers(_read(root / "proc/meminfo")).get("MemAvailable")
@@ -39,7 +39,7 @@ def free_bytes(root: Path = Path("/")) -> int | None:
     for folder, files in _cgroups(root):
         limits = [_read(folder / name).strip() for name in files.limits]
         stat = _numbers(_read(folder / "memory.stat"))
-        # In version 1, this shows the limit of a parent that the container cannot see.
+        # In cgroup v1, this shows the limit of a parent that the container cannot see.
         inherited = stat.get("hierarchical_memory_limit", _NO_LIMIT)
         limit = min([inherited, *(int(text) for text in limits if text.isdecimal())])
         if limit < _NO_LIMIT:
@@ -50,7 +50,7 @@ def free_bytes(root: Path = Path("/")) -> int | None:
 
 
 def peak_bytes() -> int:
-    """The most that this process has had resident."""
+    """This process's peak resident memory."""
     # On Linux, getrusage also counts the process that started this one.
     if kib := _numbers(_read(Path("/proc/self/status"))).get("VmHWM"):
         return kib * 1024
@@ -58,8 +58,8 @@ def peak_bytes() -> int:
     return peak if platform.system() == "Darwin" else peak * 1024
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:
-    """The folders of this process's memory cgroup and of its ancestors, as far as they are seen."""
+def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
+    """The folders of this process's memory cgroup and of its visible ancestors."""
     paths = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""A GPU's memory, from NVIDIA's management library. Unlike CUDA, asking takes none of it."""
+"""Queries a GPU through the NVIDIA Management Library (NVML). Unlike CUDA, it takes no memory."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class Gpu(NamedTuple):
 
 
 def first_visible_gpu() -> Gpu | None:
-    """The one that CUDA calls device 0; None without a working NVIDIA driver."""
+    """The GPU that CUDA calls device 0; None if there is none, or no working NVIDIA driver."""
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -28,7 +28,11 @@ def first_visible_gpu() -> Gpu | None:
 
 
 def _matching(wanted: str) -> Iterator[Any]:
-    """By an index, the start of a UUID, or a MIG instance's UUID. Anything else hides all GPUs."""
+    """The GPUs that match an entry of `CUDA_VISIBLE_DEVICES`.
+
+    An entry is an index, a UUID prefix, or the UUID of a Multi-Instance GPU (MIG) partition.
+    Anything else hides all GPUs.
+    """
     if wanted.startswith("MIG-"):
         yield pynvml.nvmlDeviceGetHandleByUUID(wanted)
     for index, device in enumerate(_accessible()):
@@ -39,7 +43,7 @@ def _matching(wanted: str) -> Iterator[Any]:
 
 
 def _accessible() -> Iterator[Any]:
-    """NVML also counts the GPUs that this process may not open. CUDA does not."""
+    """The GPUs that this process may open. CUDA counts only these, but NVML counts all."""
     for index in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):
             yield pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -52,5 +56,5 @@ def _describe(device: Any) -> Gpu:
     except pynvml.NVMLError as error:
         # A GPU that shares the host's memory has none of its own to report.
         return Gpu(name, is_unified=error.value == pynvml.NVML_ERROR_NOT_SUPPORTED)
-    # A GPU that is full is still there, and zero would say that it is not.
+    # Report at least 1 byte, because 0 means that there is no GPU.
     return Gpu(name, max(memory.free, 1), memory.total)

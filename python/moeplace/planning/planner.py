@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`plan`: validates its arguments and passes them to the planner in the Rust core."""
 
 import json
 from collections.abc import Iterable
@@ -28,18 +28,22 @@ def plan(
     memory: int | str | None = None,
     headroom: int | str | None = None,
 ) -> Plan:
-    """Decides where a model's weights go. Raises `PlanError` if nothing fits.
+    """Decides which of a model's weights go on the GPU, in host memory and on disk.
 
-    `model` is a profile, or what `ModelProfile.load` takes. `hardware` defaults to this machine.
-    Without a `runtime`, the model's files choose among the engines that moeplace runs itself;
-    "llama.cpp", "mlx" and "transformers" ask for one of those. `context_tokens` is the total over
-    all requests. Without `fill_spare`, experts get the policy's share of each budget rather than
-    all that is left. The fastest of `prior_runs` that still fits is preferred.
+    `model` is a profile, or anything that `ModelProfile.load` takes. `hardware` defaults to this
+    machine. `runtime` names the engine: "sglang", "vllm", "trtllm", "llama.cpp", "mlx" or
+    "transformers". By default the model's files choose one of the last three. `worker` is the role
+    in disaggregated serving. `context_tokens` is the KV cache's capacity over all requests.
 
-    `headroom` is the free memory to leave alone: a size where the model computes, or text such as
-    "10%" for each tier. By default it is the `policy`'s, or without one, what the engine needs.
-    `memory` caps all weights where the model computes, in place of what is free there: it takes no
-    headroom, and no KV cache.
+    With `fill_spare=False`, experts get only the `policy`'s share of each budget, not all the
+    memory that is left. Of `prior_runs`, the fastest whose layout still fits is preferred.
+
+    `headroom` is the free memory to leave unused: a size, for the tier that computes, or text such
+    as "10%", for each tier. It defaults to the `policy`'s, or without one, to what the engine
+    needs. `memory` caps all weights on the tier that computes, and replaces that tier's budget: no
+    headroom is subtracted from it, and the KV cache is not counted.
+
+    Raises `PlanError` if nothing fits.
     """
     engine = _native.engine_name(runtime) if isinstance(runtime, str) else None
     if policy is not None:
@@ -68,7 +72,7 @@ def plan(
 
 
 def as_headroom(name: str, headroom: int | str) -> dict[str, int]:
-    """The argument called `name`, as the core takes it."""
+    """Converts a headroom to the core's JSON form. `name` is the argument's, for error messages."""
     if not (isinstance(headroom, str) and headroom.endswith("%")):
         return {"bytes": as_bytes(name, headroom)}
     if not ((number := headroom[:-1].strip()).isdecimal() and int(number) < 100):

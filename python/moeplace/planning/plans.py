@@ -1,4 +1,4 @@
-"""Plans and run records, as plain values. The core checks their JSON, and knows its versions."""
+"""`Plan` and `RunRecord`. The Rust core validates their JSON and handles its format versions."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -26,9 +26,11 @@ class Plan(PlanFields):
     """Where a model's weights go, and why. `moeplace.plan` makes one; docs/planning.md has more."""
 
     def pool(self, tier: Tier | None = None, **keywords: Any) -> ExpertPool:
-        """A new pool with a tier's slots. The keywords are those of `ExpertPool`.
+        """Returns a new `ExpertPool` with the slots that this plan gives a `tier`.
 
-        When the plan drafts, the pool's last layers are the MTP layers.
+        `tier` defaults to the one that experts are computed from, and `keywords` go to
+        `ExpertPool`. If the plan uses speculative decoding, the pool's last layers are the
+        multi-token prediction (MTP) layers.
         """
         if tier is None:
             is_on_cpu = self.engine == "llama.cpp" and self.residency != "fully_resident"
@@ -46,18 +48,21 @@ class Plan(PlanFields):
         return ExpertPool(layers, experts, slots=slots, **keywords)
 
     def launch_args(self) -> list[str]:
-        """The engine's flags for offload, memory, role and drafting."""
+        """The engine's flags for offload, memory, worker role and speculative decoding."""
         return _native.launch_args(self.to_json())
 
     def launch_command(self) -> list[str]:
-        """The whole command, for `subprocess` or `shlex.join`. An unknown model is "MODEL".
+        """The whole launch command, for `subprocess` or `shlex.join`.
 
-        Raises `PlanError`, with what would work, if moeplace cannot run the model.
+        If the model has no name, "MODEL" stands in for it. Raises `PlanError`, which says what
+        would work, if moeplace cannot run the model.
         """
         return _native.launch_command(self.to_json())
 
     def worker_spec(self, url: str) -> dict[str, Any]:
-        """The body of `POST /workers` that registers this worker with an SMG gateway."""
+        """The body of `POST /workers` that registers the worker at `url` with a Shepherd Model
+        Gateway (SMG).
+        """
         if self.runtime is None:
             raise PlanError("this plan has no runtime: plan with runtime= sglang, vllm or trtllm")
         if not isinstance(url, str):
@@ -102,7 +107,10 @@ _RECORDS: dict[str, type] = {
 
 @dataclass(frozen=True)
 class RunRecord:
-    """How fast a plan ran: the tokens that were decoded after the prompt, and their time."""
+    """How fast a plan ran: the tokens decoded after the prompt, and the time that they took.
+
+    Pass such records to `moeplace.plan` as `prior_runs`.
+    """
 
     plan: Plan
     generated_tokens: int
@@ -117,7 +125,7 @@ class RunRecord:
         vars(self).update(generated_tokens=tokens, decode_seconds=float(self.decode_seconds))
 
     def to_json(self) -> str:
-        """One line, so that a file can hold many."""
+        """Returns one line of JSON, so that a file can hold many records."""
         return _native.checked_run_record(json.dumps(asdict(self)))
 
     @classmethod

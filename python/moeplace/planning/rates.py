@@ -1,4 +1,4 @@
-"""`Rates`."""
+"""`Rates`: a machine's bandwidths for the speed estimate, and a quick way to measure them."""
 
 import fcntl
 import mmap
@@ -17,17 +17,18 @@ import numpy as np
 from moeplace.sizes import as_bytes, as_count
 
 _SECONDS = 1.5
-# More than the caches of any processor.
+# Larger than any CPU's caches.
 _PROBE_BYTES = 512 << 20
 _READ_BYTES, _READERS = 1 << 20, 8
 
 
 @dataclass(frozen=True, init=False)
 class Rates:
-    """How fast a machine delivers weights, in bytes a second or as text such as "3GB".
+    """A machine's bandwidths, in bytes a second or as text such as "3GB".
 
-    `device` and `host` are the bandwidths of the GPU's and the CPU's memory, and `link` is that of
-    the bus between them. Where one is None, an estimate assumes a usual figure and says so.
+    `device` is that of the GPU's memory, `host` of the CPU's memory, `link` of the bus between
+    them, and `disk` of reads from storage. If one is None, a speed estimate assumes a typical
+    figure and says so.
     """
 
     device: int | None
@@ -49,15 +50,16 @@ class Rates:
 
     @classmethod
     def measure(cls, path: str | os.PathLike[str] = ".") -> Self:
-        """Times this machine's memory, and the disk that holds `path`, in about three seconds.
+        """Measures host memory and the disk that holds `path`, in about three seconds.
 
-        A large file is read. For a folder or a small file, a temporary file is written beside it.
+        If `path` is a large file, it is read. Otherwise a temporary file is written in that folder,
+        or beside that file.
         """
         return cls(host=_memory_rate(), disk=_disk_rate(Path(path)))
 
 
 def _timed(threads: int, step: Callable[[int], int]) -> int:
-    """Bytes a second, while `threads` repeat a `step` that takes a number and returns its bytes."""
+    """Bytes a second while `threads` repeat `step`, which maps a counter to the bytes it read."""
 
     def repeat(number: int) -> int:
         done = 0
@@ -88,7 +90,7 @@ def _disk_rate(path: Path) -> int:
 
 
 def _read_rate(path: Path) -> int:
-    """Of scattered reads past the page cache, as the expert cache makes them."""
+    """The bandwidth of random reads that bypass the page cache, like those of the expert cache."""
     blocks = np.random.default_rng().permutation(path.stat().st_size // _READ_BYTES).tolist()
     buffers = [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
 
