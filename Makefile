@@ -9,12 +9,17 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 unexport CONDA_PREFIX
 
 CONDA_LLAMA := $(abspath target/llama-9222)
+ENGINES := $(abspath target/engines)
+AUDIT := $(abspath target/audit)
+MKDOCS := $(abspath target/mkdocs)
+OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 # The folders of the llama.cpp builds to test, with colons between them. `make bench` times the first.
 export MOEPLACE_LLAMA_BUILDS ?= $(CONDA_LLAMA)/bin
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
-.PHONY: build demo test test-hf test-llama test-mlx test-serve test-all soak gpu-check bench lint format
+.PHONY: build demo test test-hf test-llama test-mlx test-serve test-all test-engines soak
+.PHONY: gpu-check bench lint format audit docs
 
 build: $(VENV)/.built
 
@@ -43,6 +48,10 @@ test-serve: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
 
 test-all: test test-hf test-llama test-mlx test-serve
 
+# vLLM pins its own torch and transformers, so this has an environment of its own, of 7 GB.
+test-engines: build $(ENGINES)/.installed
+	PYTHONPATH=python "$(ENGINES)/bin/pytest" -W ignore tests/engines
+
 # `test-serve` soaks only llama-server.
 soak: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
 	MOEPLACE_SOAK="llama mlx transformers" "$(BIN)/pytest" -s tests/serve/test_soak.py
@@ -51,17 +60,27 @@ soak: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
 gpu-check: $(VENV)/.hf
 	"$(BIN)/python" benches/gpu_check.py
 
-bench: $(VENV)/.hf
+bench: $(VENV)/.hf $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
 lint: $(VENV)/.hf $(VENV)/.llama $(VENV)/.mlx $(VENV)/.serve
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --no-deps --document-private-items
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
 	"$(BIN)/python" -m mypy.stubtest moeplace._native
+
+# `make audit DENY=all` also looks up security advisories, on GitHub.
+DENY ?= licenses bans sources
+audit: $(AUDIT)/bin/cargo-deny | build
+	PATH="$(AUDIT)/bin:$$PATH" cargo check --locked --target-dir "$(AUDIT)/target"
+	PATH="$(AUDIT)/bin:$$PATH" cargo deny --locked check $(DENY)
+
+docs: $(MKDOCS)/bin/mkdocs
+	"$(MKDOCS)/bin/mkdocs" build
 
 format: | build
 	cargo fmt
@@ -88,3 +107,17 @@ $(VENV)/.llama: pyproject.toml | $(VENV)/.built
 
 $(CONDA_LLAMA)/bin/llama-server:
 	micromamba create --quiet --yes --prefix "$(CONDA_LLAMA)" --channel conda-forge llama.cpp=9222
+
+$(AUDIT)/bin/cargo-deny:
+	micromamba create --quiet --yes --prefix "$(AUDIT)" --channel conda-forge rust=$(OLDEST_RUST) cargo-deny
+
+$(MKDOCS)/bin/mkdocs:
+	$(PYTHON) -m venv "$(MKDOCS)"
+	"$(MKDOCS)/bin/pip" install "mkdocs<2" mkdocs-material mkdocstrings-python
+
+# SGLang's own pins conflict with vLLM's. The parts that are tested need only these packages.
+$(ENGINES)/.installed:
+	$(PYTHON) -m venv "$(ENGINES)"
+	"$(ENGINES)/bin/pip" install vllm==0.35.0 pytest pytest-benchmark ml_dtypes "meteorjson<4" IPython pybase64 gguf
+	"$(ENGINES)/bin/pip" install --no-deps sglang==1.0.1
+	touch $@

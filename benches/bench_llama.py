@@ -14,13 +14,11 @@ from statistics import fmean
 import pytest
 
 import machine
-import replay_model
 from ggufs import granite
-from moeplace import Hardware, ModelProfile, Rates, estimate_speed, plan
-from moeplace.cli.demo import bundled_trace
+from llama_workloads import QUESTIONS, replay_model_and_trace, sizes
 from programs import BUILDS, Server
 from replay_model import FIRST_TOKEN
-from support import PUBLIC_TRACES, ROOT, public_trace
+from support import ROOT
 
 pytestmark = pytest.mark.skipif(
     not BUILDS or BUILDS[0].is_relative_to(ROOT), reason="set MOEPLACE_LLAMA_BUILDS to a fast build"
@@ -28,21 +26,6 @@ pytestmark = pytest.mark.skipif(
 
 MIB = 2**20
 PROMPT_TOKENS, DECODE_TOKENS = 128, 96
-QUESTIONS = [
-    "Explain how a refrigerator works.",
-    "Write a Python function that merges two sorted lists, and explain it.",
-    "Plan a three-day trip to Lisbon.",
-    "What caused the fall of the Roman Republic?",
-    "Write a short story about a lighthouse keeper.",
-    "Compare TCP and UDP.",
-]
-
-
-def sizes(model):
-    """The bytes of its experts, and of its other weights."""
-    profile = ModelProfile.load(model)
-    experts = sum(profile.expert_bytes) * profile.num_experts
-    return experts, profile.total_bytes - experts
 
 
 def disk_bytes(server):
@@ -58,22 +41,6 @@ def mapped_bytes(server, model):
     return 1024 * sum(
         map(int, re.findall(rf"(?s){re.escape(model.name)}\n.*?Rss: +(\d+)", mappings))
     )
-
-
-@pytest.fixture(scope="module")
-def routing():
-    """Qwen3-30B-A3B's, or without the public traces, Granite's."""
-    return public_trace("qwen3-30b-wiki") if PUBLIC_TRACES.exists() else bundled_trace()
-
-
-@pytest.fixture(scope="module")
-def large(routing):
-    name = "qwen3-30b-wiki" if PUBLIC_TRACES.exists() else "granite"
-    if not (path := ROOT / "target" / "models" / f"replay-{name}.gguf").exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replay_model.write(routing, draft := path.with_suffix(".part"))
-        draft.rename(path)
-    return path
 
 
 def walk(model, ours):
@@ -93,7 +60,8 @@ def walk(model, ours):
         return figures | {"own": own_bytes(server), "mapped": mapped_bytes(server, model)}
 
 
-def test_a_model_three_times_the_memory(large, report):
+def test_a_model_three_times_the_memory(report):
+    large, _ = replay_model_and_trace()
     experts, others = sizes(large)
     available = (experts + others) * 37 // 100
     memory = available - 800 * MIB
@@ -172,45 +140,4 @@ def test_granite(report):
             of_the_ceiling=f"{rate(name, 'predicted') / ceiling:.2f}",
             prompt_of_stock=f"{rate(name, 'prompt') / rate('stock', 'prompt'):.2f}",
             MB_a_token=f"{fmean(read[name][1:]) / 1e6:.0f}",
-        )
-
-
-def decode_rate(server, prompts, tokens):
-    """Tokens a second. The first prompt only warms the cache up."""
-    timings = [server.complete(prompt, tokens)["timings"] for prompt in prompts][1:]
-    return 1e3 * sum(t["predicted_n"] for t in timings) / sum(t["predicted_ms"] for t in timings)
-
-
-@pytest.mark.parametrize("name", ["Granite", "replay model"])
-def test_the_planners_estimate(name, request, routing, report):
-    """The rates are measured before and after each run, as `moeplace plan --measure` does it."""
-    if name == "Granite":
-        model, trace, flags = granite("Q4_K_M", BUILDS[0]), bundled_trace(), []
-    else:
-        model, trace, flags = request.getfixturevalue("large"), routing, ["--no-look-ahead"]
-    profile, (experts, others) = ModelProfile.load(model), sizes(model)
-    for share in (8, 4, 2):
-        memory = others + experts // share
-        made = plan(profile, hardware=Hardware(device_free_bytes=0), memory=memory)
-        before = Rates.measure(model)
-        with Server(BUILDS[0], model, ours=["--memory", memory, *flags], patience=600) as server:
-            prompts = [[FIRST_TOKEN + 128 * turn] for turn in range(3)]
-            if name == "Granite":
-                chats = ({"messages": [{"role": "user", "content": q}]} for q in QUESTIONS)
-                prompts = [server.ask("apply-template", chat)["prompt"] for chat in chats]
-            real = decode_rate(server, prompts, 64 if name == "Granite" else 128)
-        after = Rates.measure(model)
-        rates = Rates(host=(before.host + after.host) // 2, disk=(before.disk + after.disk) // 2)
-        typical = estimate_speed(made, profile, rates=rates)
-        traced = estimate_speed(made, profile, rates=rates, trace=trace, warmup=128)
-        report(
-            "The planner's estimate for llama.cpp, in tokens a second",
-            model=name,
-            experts_cached=f"1/{share}",
-            memory_and_disk=f"{rates.host / 1e9:.1f} and {rates.disk / 1e9:.1f} GB/s",
-            measured=f"{real:.1f}",
-            estimate=f"{typical.tokens_per_second:.1f}",
-            its_range=f"{typical.slowest:.1f} to {typical.fastest:.1f}",
-            error=f"{typical.tokens_per_second / real - 1:+.0%}",
-            error_with_a_trace=f"{traced.tokens_per_second / real - 1:+.0%}",
         )

@@ -35,6 +35,13 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
       - run: .ci/run
+        env:
+          DENY: all
+      - uses: actions/upload-artifact@v4
+        with:
+          name: site
+          path: target/site
+          if-no-files-found: error
 
   wheels:
     strategy:
@@ -74,3 +81,33 @@ jobs:
           name: wheel-${{ matrix.target }}
           path: dist/*.whl
           if-no-files-found: error
+
+  release:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: [checks, wheels]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v5
+        with:
+          pattern: wheel-*
+          path: dist
+          merge-multiple: true
+      - uses: PyO3/maturin-action@v1
+        with:
+          command: sdist
+          args: --out dist
+      - name: Check that the tag, the package and the changelog name one version
+        run: |
+          version=${GITHUB_REF_NAME#v}
+          test -f "dist/moeplace-$version.tar.gz"
+          awk -v title="## $version" '/^## / { on = $0 == title; next } on' CHANGELOG.md > notes.md
+          test -s notes.md
+      - run: gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --notes-file notes.md
+        env:
+          GH_TOKEN: ${{ github.token }}

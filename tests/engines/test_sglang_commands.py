@@ -1,4 +1,4 @@
-"""SGLang itself parses and validates each planned command. Its server needs a GPU, so none starts."""
+"""SGLang itself parses and validates each planned command. No server starts: it needs a GPU."""
 
 import pytest
 from plans import each_plan, planned
