@@ -27,3 +27,7 @@ plugins:
             heading_level: 3
 nav:
   - index.md
+  - Run a model: [server.md, llama.md, mlx.md, running.md, models.md]
+  - Plan and size: [planning.md, replay.md, traces.md, balancing.md]
+  - Build it into an engine: [cache.md, serving.md, policies.md, checkpoints.md]
+  - Reference: [api.md, base-types.md, benchmarks.md, architecture.md]

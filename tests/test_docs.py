@@ -10,7 +10,7 @@ import moeplace
 from moeplace.cli import build_parser
 from support import ROOT, examples, run_examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # The tests of each engine run the examples of these.
 NEED_ENGINES = ("running", "llama", "mlx")
 RUNNABLE = [page for page in PAGES if examples(page) and page.stem not in NEED_ENGINES]

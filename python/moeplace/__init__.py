@@ -1,4 +1,4 @@
-"""Decides which experts of a Mixture-of-Experts model sit in fast memory."""
+"""Runs Mixture-of-Experts models that do not fit in fast memory, by caching their experts."""
 
 import importlib
 from typing import TYPE_CHECKING
