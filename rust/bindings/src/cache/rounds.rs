@@ -1,4 +1,5 @@
-//! `Rounds`, which `serve` returns, and `Ready`, which it yields.
+//! The Python classes `Rounds`, the iterator that `ExpertCache.serve` returns, and `Ready`, its
+//! item.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -28,15 +29,18 @@ impl Form {
     }
 }
 
-/// The rounds of one call to `serve`. Other threads wait until the loop over them is left.
+/// An iterator over the rounds of one call to `ExpertCache.serve`. Each round is a `Ready`.
+///
+/// Other threads that use the cache wait until the loop over it finishes or is left.
 #[pyclass(module = "moeplace", frozen)]
 pub struct Rounds {
     shared: Py<Shared>,
     call: u64,
     form: Form,
     has_ended: AtomicBool,
-    /// A `for` loop gets an object of its own, with this one in it. Leaving the loop then drops that
-    /// and ends the turn, even if a variable or a traceback still holds this one.
+    /// `__iter__` gives a `for` loop a new `Rounds`, which refers to the original here. Leaving the
+    /// loop drops the new one and so releases the cache to other threads, even if a variable or a
+    /// traceback still holds the original.
     original: Option<Py<Self>>,
 }
 
@@ -120,12 +124,14 @@ impl Drop for Rounds {
     }
 }
 
-/// One round: some of a call's experts, whole in their slots until the loop goes on.
+/// One round of `ExpertCache.serve`: routed experts that are fully loaded and ready to compute.
+///
+/// Their slots are valid only until the loop moves on to the next round.
 #[pyclass(module = "moeplace", frozen)]
 pub struct Ready {
     shared: Py<Shared>,
     form: Form,
-    /// Each expert and its slot. Those of one token need no allocation.
+    /// The id and slot of each expert. A single token's experts fit without a heap allocation.
     members: SmallVec<[[i32; 2]; 8]>,
     slots: SmallVec<[i32; 8]>,
 }
@@ -160,7 +166,8 @@ impl Ready {
         arrays::new_from(py, self.form.shape(), &self.slots)
     }
 
-    /// Typed views of one of this round's experts, by the names of its parts.
+    /// Returns the weights of an `expert` of this round: a dict from part name to a typed view of
+    /// its slot. Raises `KeyError` if the expert is not in this round.
     fn weights<'py>(&self, expert: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
         let (py, id) = (expert.py(), integer::<i32>("expert", expert)?);
         let Some([expert, slot]) = self

@@ -1,4 +1,4 @@
-//! `ExpertCacheStats`.
+//! The Python class `ExpertCacheStats`.
 
 use moeplace_core::{cache, placement};
 use pyo3::prelude::*;
@@ -7,7 +7,7 @@ use crate::arguments::value_error;
 use crate::pickling::{Reduced, reduced, restored};
 use crate::placement::PoolStats;
 
-/// A snapshot of a cache's counters, since it was made.
+/// A snapshot of an `ExpertCache`'s counters, which accumulate from the cache's creation.
 #[pyclass(module = "moeplace", frozen, eq)]
 #[derive(Clone, PartialEq)]
 pub struct ExpertCacheStats(pub cache::ExpertCacheStats, pub placement::Stats);
@@ -22,19 +22,19 @@ macro_rules! methods {
                 self.0.$($field).+
             })+
 
-            /// Hits over hits and loads; 0 before any.
+            /// `hits / (hits + loads)`, or 0 if nothing has been routed.
             #[getter]
             fn hit_rate(&self) -> f64 {
                 self.0.hit_rate()
             }
 
-            /// The pool's own counters, which are also by layer.
+            /// The placement pool's counters, which include a breakdown by layer.
             #[getter]
             fn pool(&self, py: Python<'_>) -> PyResult<Py<PoolStats>> {
                 PoolStats::create(py, self.1.clone())
             }
 
-            /// Every number by name.
+            /// Returns the counters and the hit rate as a flat dict.
             fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
                 let json = serde_json::to_string(&self.0.named()).map_err(value_error)?;
                 py.import("json")?.call_method1("loads", (json,))
@@ -58,36 +58,37 @@ macro_rules! methods {
 }
 
 methods! {
-    /// Of all sizes.
+    /// The total number of slots, over all slot sizes.
     slots: u64 = slots;
-    /// What the slots take once they have all been used.
+    /// The memory that the slots take once all of them have been used.
     memory_bytes: u64 = memory_bytes;
-    /// The size of the experts that have slots.
+    /// The total size of the experts that are in slots.
     resident_bytes: u64 = resident_bytes;
-    /// Routed experts that were in a slot, or on their way to one.
+    /// Routed experts that were already in a slot, or being prefetched into one.
     hits: u64 = hits;
     /// Routed experts that had to be read.
     loads: u64 = loads;
-    /// Reads that were queued before their experts were routed. These are not in `loads`.
+    /// Prefetches: expert reads queued before the expert was routed. They are not counted in
+    /// `loads`.
     prefetch_loads: u64 = prefetch_loads;
-    /// Those of them that were routed before they were evicted.
+    /// Prefetched experts that were routed before they were evicted.
     prefetch_hits: u64 = prefetch_hits;
-    /// Those of them that were dropped before they were fully read.
+    /// Prefetches that were dropped before they were fully read.
     prefetch_drops: u64 = prefetch_drops;
-    /// Of experts.
+    /// The bytes of expert weights read from the checkpoint.
     bytes_read: u64 = bytes_read;
-    /// How long loops have waited for reads.
+    /// The total time that loops over `serve` have waited for reads.
     stall_seconds: f64 = stall_seconds;
     /// Prompt tokens, counted at the first layer.
     prefill_tokens: u64 = prefill.tokens;
-    /// The hits that only prompt tokens routed.
+    /// Hits on experts that only prompt tokens were routed to.
     prefill_hits: u64 = prefill.hits;
-    /// The loads that only prompt tokens routed.
+    /// Loads of experts that only prompt tokens were routed to.
     prefill_loads: u64 = prefill.loads;
     /// Decode tokens, counted at the first layer.
     decode_tokens: u64 = decode.tokens;
-    /// The hits that a decode token routed.
+    /// Hits on experts that at least one decode token was routed to.
     decode_hits: u64 = decode.hits;
-    /// The loads that a decode token routed.
+    /// Loads of experts that at least one decode token was routed to.
     decode_loads: u64 = decode.loads;
 }

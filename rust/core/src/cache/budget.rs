@@ -7,8 +7,9 @@ use crate::checkpoint::Checkpoint;
 use crate::planner;
 
 impl ExpertCache {
-    /// A cache in what `other_bytes` of weights leave of `memory`. Without that cap, the planner
-    /// decides from the host's `free_bytes`. `settings` gets the room.
+    /// Creates a cache in the part of the `memory` cap that `other_bytes` of non-expert weights
+    /// leave free. Without a cap, the planner sizes it from the host's `free_bytes`. `settings`
+    /// builds the cache's settings from the resulting [`Room`].
     pub fn beside(
         checkpoint: Arc<Checkpoint>,
         other_bytes: u64,
@@ -28,7 +29,7 @@ impl ExpertCache {
         })
     }
 
-    /// What look-ahead's copies of a checkpoint's routers take.
+    /// The memory that look-ahead needs for its bfloat16 copies of the checkpoint's routers.
     pub fn look_ahead_bytes(checkpoint: &Checkpoint) -> u64 {
         let routers =
             (1..checkpoint.profile().moe_layers.len()).filter_map(|layer| checkpoint.router(layer));

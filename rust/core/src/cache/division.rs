@@ -1,37 +1,37 @@
 //! Dividing memory into slots, for layers whose experts differ in size.
 //!
-//! Layers of one size form a group that shares slots of that size. Groups of nearly one size are
-//! merged, as one large pool misses less than several small ones.
+//! Layers whose experts have the same size form a group, which shares slots of that size. Groups of
+//! nearly the same size are merged, as one large pool misses less than several small ones.
 
 use std::collections::BTreeMap;
 
-/// The share of memory that merging may waste.
-const ALLOWANCE: f64 = 0.01;
+/// The fraction of memory that merging groups may waste.
+const MAX_MERGE_WASTE: f64 = 0.01;
 
 /// Layers that share slots.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Group {
-    /// Of a slot.
+    /// The size of a slot, in bytes.
     pub width: usize,
     pub slots: usize,
-    /// Over all of its layers: how many there are, and their size.
+    /// The number of experts in all of the group's layers, and their total size.
     experts: usize,
     expert_bytes: usize,
 }
 
-/// Groups, narrowest first. There is at least one, and each has a slot.
+/// The groups, in order of slot size. There is at least one group, and each has at least one slot.
 #[derive(Debug)]
 pub(super) struct Division(pub Vec<Group>);
 
 impl Division {
-    /// Slots of one `width`.
+    /// A single group of `slots` slots of `width` bytes, or `None` if `slots` is 0.
     pub fn even(width: usize, slots: usize) -> Option<Self> {
         (slots > 0).then(|| Self(vec![Group { width, slots, experts: 1, expert_bytes: width }]))
     }
 
-    /// Divides `bytes` so that each group holds about the same share of its experts. `layers` has
-    /// each one's least width of a slot, and the size of one of its `experts`. There is no division
-    /// if the widest slot does not fit.
+    /// Divides `bytes` so that each group holds about the same fraction of its experts. `layers`
+    /// gives each layer's minimum slot width and the size of one expert; every layer has `experts`
+    /// experts. Returns `None` if the widest slot does not fit.
     pub fn new(layers: &[(usize, usize)], experts: usize, bytes: usize) -> Option<Self> {
         let mut by_width = BTreeMap::new();
         for &(width, size) in layers.iter().filter(|&&(width, _)| width > 0) {
@@ -61,24 +61,26 @@ impl Division {
         self.0.iter().map(|group| group.width * group.slots).sum()
     }
 
-    /// The size of the experts in the slots, when each group's come evenly from its layers.
+    /// The bytes of expert weights that the slots hold when they are full, assuming that each
+    /// group's experts come evenly from its layers.
     pub fn held_bytes(&self) -> f64 {
         let held =
             |group: &Group| group.expert_bytes as f64 * group.slots as f64 / group.experts as f64;
         self.0.iter().map(held).sum()
     }
 
-    /// What a slot for every expert would take.
+    /// The memory needed to give every expert a slot.
     fn whole_bytes(&self) -> usize {
         self.0.iter().map(|group| group.width * group.experts).sum()
     }
 
-    /// Merges neighbours, least wasteful first: within the allowance, and until each has a slot.
+    /// Merges neighbouring groups, least wasteful first, while the waste is within
+    /// [`MAX_MERGE_WASTE`] or one slot per group does not fit in `bytes`.
     fn merge(&mut self, bytes: usize) {
         let whole = self.whole_bytes();
         // With room for every expert, sharing gains nothing.
         let allowed =
-            if bytes >= whole { whole } else { whole + (whole as f64 * ALLOWANCE) as usize };
+            if bytes >= whole { whole } else { whole + (whole as f64 * MAX_MERGE_WASTE) as usize };
         let waste = |pair: &[Group]| (pair[1].width - pair[0].width) * pair[0].experts;
         while let Some((at, waste)) =
             self.0.windows(2).map(waste).enumerate().min_by_key(|&(_, waste)| waste)
@@ -90,15 +92,15 @@ impl Division {
         }
     }
 
-    /// Adds a slot at a time, to the group that holds the least share of its experts.
+    /// Adds one slot at a time to the group that holds the smallest fraction of its experts.
     fn fill(&mut self, bytes: usize) {
         let mut left = bytes - self.bytes();
-        while let Some(poorest) = (self.0.iter_mut())
+        while let Some(emptiest) = (self.0.iter_mut())
             .filter(|group| group.slots < group.experts && group.width <= left)
             .min_by(|a, b| (a.slots * b.experts).cmp(&(b.slots * a.experts)))
         {
-            poorest.slots += 1;
-            left -= poorest.width;
+            emptiest.slots += 1;
+            left -= emptiest.width;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Why a cache cannot be made, or a call cannot be served.
+//! The errors of an expert cache.
 
 use std::io;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use crate::planner::PlanError;
 use crate::size::{Size, too_small};
 use crate::storage::FileError;
 
-/// A refused cache or call. Messages use the arguments' names.
+/// Why a cache cannot be created, or a call cannot be served. Messages name the faulty argument.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each message explains its variant")]
 pub enum CacheError {

@@ -1,4 +1,4 @@
-//! The cache's state, and what can be done to it between calls.
+//! [`ExpertCache`]'s state, and the operations that are used between calls.
 
 use std::sync::Arc;
 
@@ -12,10 +12,11 @@ use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
 use crate::replay::Recorder;
 
-/// Gets each layer's routed experts into slots, and keeps those that will be needed again.
+/// Loads each layer's routed experts into slots, and keeps those likely to be needed again.
 ///
-/// [`Self::begin`] starts a call, and [`Self::next_round`] hands out its experts as they arrive. A
-/// call may be left at any point: the next one begins all the same.
+/// A *call* serves one layer's routing for one step. [`Self::begin`] starts it, and
+/// [`Self::next_round`] yields its experts as their reads complete. A call may be abandoned at any
+/// point without harming the next one.
 pub struct ExpertCache {
     pub(super) slots: Slots,
     pub(super) pool: Pool,
@@ -23,22 +24,22 @@ pub struct ExpertCache {
     pub(super) look_ahead: LookAhead,
     /// The pool's residents whose reads are not known to have succeeded.
     pub(super) loading: Vec<(Resident, Priority)>,
-    /// Those that are counted call by call.
+    /// The counters that the cache keeps itself. The rest come from the pool and the slots.
     pub(super) counts: ExpertCacheStats,
     pub(super) recorder: Option<Recorder>,
     pub(super) fingerprint: u32,
-    /// Whether a demand has failed since the files were last found to be as they were opened.
+    /// Whether a demand read has failed since the files were last checked for changes.
     pub(super) has_failed: bool,
     /// The call's routing.
     pub(super) ids: Vec<i32>,
     pub(super) tokens: usize,
     pub(super) streamed: Streamed,
-    /// By expert, then one for padding: scratch that is all -1 between uses.
+    /// Scratch space with one entry per expert, plus one for padding. All -1 between uses.
     pub(super) marks: Vec<i32>,
 }
 
 impl ExpertCache {
-    /// An empty cache. It reads no expert, and touches none of its memory.
+    /// Creates an empty cache. No expert is read, and the slots' memory is not touched yet.
     pub fn new(checkpoint: Arc<Checkpoint>, settings: CacheSettings) -> Result<Self, CacheError> {
         let direct = settings.direct;
         Self::reading(
@@ -75,12 +76,12 @@ impl ExpertCache {
         })
     }
 
-    /// The files that it reads.
+    /// The checkpoint that experts are read from.
     pub fn checkpoint(&self) -> &Arc<Checkpoint> {
         &self.slots.checkpoint
     }
 
-    /// What keeps the slots allocated.
+    /// The slots' memory, which stays allocated while a clone of this handle exists.
     pub fn memory(&self) -> &Arc<Memory> {
         &self.slots.memory
     }
@@ -91,13 +92,13 @@ impl ExpertCache {
         Some((slots[*group_of.get(layer)?], &places[layer]))
     }
 
-    /// Whether all of an `expert` is known to be in a `slot` now.
+    /// Whether every part of an `expert` is known to be loaded in `slot`.
     pub fn holds(&self, layer: usize, expert: usize, slot: usize) -> bool {
         self.places(layer).is_some_and(|(slots, _)| slot < slots)
             && self.slots.is_whole(Resident { layer, expert, slot })
     }
 
-    /// For each of a `layer`'s experts, the slot that it is whole in, or -1.
+    /// For each of a `layer`'s experts, the slot in which it is fully loaded, or -1.
     pub fn slot_map(&mut self, layer: usize) -> Result<Vec<i32>, CacheError> {
         self.slots.follow_fork()?;
         self.pool.check_layer(layer)?;
@@ -137,18 +138,18 @@ impl ExpertCache {
         }
     }
 
-    /// The pool's own counters, which are also by layer.
+    /// The placement pool's counters, which include a breakdown by layer.
     pub fn pool_stats(&self) -> placement::Stats {
         self.pool.stats()
     }
 
-    /// Starts to record every call's routing, or stops. Returns what was recording before.
+    /// Starts or stops recording every call's routing. Returns the previous recorder, if any.
     pub fn set_recording(&mut self, on: bool) -> Option<Recorder> {
         let new = on.then(|| Recorder::new(self.slots.layout.places.len()));
         std::mem::replace(&mut self.recorder, new)
     }
 
-    /// What is recording, if anything.
+    /// The active recorder, if recording is on.
     pub fn recorder(&self) -> Option<&Recorder> {
         self.recorder.as_ref()
     }
@@ -161,14 +162,15 @@ impl ExpertCache {
         self.loading.clear();
     }
 
-    /// Empties every slot, and reads from the files as they are now, whatever their values. The
-    /// engine must read its other weights again too.
+    /// Empties every slot and reopens the checkpoint, even if its weights have changed. The engine
+    /// must then reload its non-expert weights too.
     pub fn reopen(&mut self) -> Result<(), CacheError> {
         self.switch_files(true)
     }
 
-    /// After a failed read: goes on with files that were touched or copied, but not with files of
-    /// other values, which would not match the weights that the engine holds.
+    /// Recovers from a failed read. Files that were only touched or copied are reopened. Files
+    /// whose weights changed are refused, as they would not match the weights that the engine
+    /// holds.
     #[cold]
     pub(super) fn recover(&mut self) -> Result<(), CacheError> {
         if self.checkpoint().check_unchanged().is_err() {
@@ -193,12 +195,13 @@ impl ExpertCache {
         Ok(())
     }
 
-    /// Like dropping it, but its own pages are freed even if [`Self::memory`] is still held.
+    /// Drops the cache, and frees the pages that it allocated even if [`Self::memory`] is still
+    /// held.
     pub fn close(self) {
         self.slots.close();
     }
 
-    /// How far all parts of an expert have come.
+    /// The combined read status of all parts of an expert.
     pub(super) fn status(&mut self, resident: Resident) -> Status {
         self.slots.status(resident, 0..self.slots.layout.places[resident.layer].len())
     }

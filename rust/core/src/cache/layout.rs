@@ -1,7 +1,8 @@
-//! Where each part of an expert is in a slot, and where the slots are.
+//! Memory layout: the address of each slot, and of each part of an expert within a slot.
 //!
-//! If it costs little memory, a part starts at the same place within a disk block as it does in its
-//! file, so that a direct read lands in place.
+//! Where the padding costs little memory, a part's address and its file offset are made equal
+//! modulo the disk's block size, so that a direct read lands in place. That modulus is called the
+//! *grain*.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,23 +14,24 @@ use crate::checkpoint::{Checkpoint, ExpertId, Part};
 use crate::model::PART_ALIGNMENT;
 
 const PACKED: usize = PART_ALIGNMENT as usize;
-/// The alignments that a slot's parts may share with their files, best first.
+/// The candidate grains, best first.
 const GRAINS: [usize; 3] = [PAGE, SMALL_BLOCK, PACKED];
-/// The most that such an alignment may add to the slots' size.
+/// The most padding that a grain may add, as a fraction of the slots' size.
 const MAX_PADDING: f64 = 0.015;
-/// It is also given up if it would leave less than this share of memory to hold experts.
-const MIN_USE: f64 = 0.96;
+/// A grain is also rejected if its padding leaves less than this fraction of the memory for expert
+/// weights.
+const MIN_UTILIZATION: f64 = 0.96;
 
 /// Where one part of a layer's experts is, in every slot that the layer uses.
 #[derive(Clone, Copy, Debug)]
 pub struct PartPlace {
-    /// Its position in the checkpoint's layout of the layer.
+    /// The part's index in the checkpoint's layout of the layer.
     pub part: usize,
-    /// Its address in slot 0.
+    /// The part's address in slot 0.
     pub address: usize,
-    /// From one slot to the next.
+    /// The distance between consecutive slots, in bytes.
     pub stride: usize,
-    /// Its size.
+    /// The part's size.
     pub bytes: usize,
 }
 
@@ -44,26 +46,26 @@ impl PartPlace {
 
 /// Layers are in groups, and each group has slots of its own, numbered from 0.
 pub(super) struct Layout {
-    /// By layer.
+    /// Each layer's group.
     pub group_of: Vec<usize>,
-    /// By group.
+    /// Each group's number of slots.
     pub slots: Vec<usize>,
     /// By layer. Within a group, no two slots overlap, nor do two parts of one layer.
     pub places: Vec<Vec<PartPlace>>,
-    /// What all slots take, padding included.
+    /// The size of all slots, padding included.
     pub bytes: usize,
 }
 
-/// A part that is served.
-struct Shape<'a> {
+/// A part that the cache serves.
+struct ServedPart<'a> {
     index: usize,
     part: &'a Part,
-    /// Where within a page of their files most experts have it.
+    /// The part's most common file offset among the layer's experts, modulo the page size.
     phase: usize,
 }
 
 /// The parts of one layer.
-struct Layer<'a>(Vec<Shape<'a>>);
+struct Layer<'a>(Vec<ServedPart<'a>>);
 
 impl<'a> Layer<'a> {
     fn new(checkpoint: &'a Checkpoint, layer: usize, chosen: Option<&Vec<usize>>) -> Self {
@@ -78,7 +80,7 @@ impl<'a> Layer<'a> {
         }
         let shape = |index: usize| {
             let (&phase, _) = votes.get(index)?.iter().max_by_key(|&(_, count)| count)?;
-            Some(Shape { index, part: &parts[index], phase })
+            Some(ServedPart { index, part: &parts[index], phase })
         };
         let all = || (0..parts.len()).collect();
         Self(chosen.map_or_else(all, Vec::clone).into_iter().filter_map(shape).collect())
@@ -87,7 +89,7 @@ impl<'a> Layer<'a> {
     /// Each part's offset in a slot that starts at `address`, and the end of the last.
     fn arrange(&self, address: usize, grain: usize) -> (Vec<usize>, usize) {
         let mut end = 0_usize;
-        let place = |Shape { part, phase, .. }: &Shape<'_>| {
+        let place = |ServedPart { part, phase, .. }: &ServedPart<'_>| {
             // How BLAS rounds in float32 depends on where the weights start.
             let is_wide = matches!(part.encoding.dtype, "float32" | "float64");
             let gap = if part.is_joined && end > 0 {
@@ -105,7 +107,8 @@ impl<'a> Layer<'a> {
         (offsets, end)
     }
 
-    /// The least width of a slot that starts at a multiple of `grain`. Packed parts fit in it too.
+    /// The minimum width of a slot that starts at a multiple of `grain`. The parts also fit in it
+    /// when they are packed without padding.
     fn width(&self, grain: usize) -> usize {
         self.arrange(0, grain).1.max(self.arrange(0, PACKED).1).next_multiple_of(grain)
     }
@@ -114,7 +117,8 @@ impl<'a> Layer<'a> {
         self.0.iter().map(|shape| shape.part.bytes as usize).sum()
     }
 
-    /// In slots of `stride` bytes from `address` on, at the best grain that fits.
+    /// Places the parts in slots of `stride` bytes that start at `address`, using the best grain
+    /// that fits.
     fn places(&self, address: usize, stride: usize) -> Vec<PartPlace> {
         let fits = |&grain: &usize| {
             stride.is_multiple_of(grain) && self.arrange(address, grain).1 <= stride
@@ -128,7 +132,7 @@ impl<'a> Layer<'a> {
     }
 }
 
-impl Shape<'_> {
+impl ServedPart<'_> {
     fn at(&self, address: usize, stride: usize) -> PartPlace {
         PartPlace { part: self.index, address, stride, bytes: self.part.bytes as usize }
     }
@@ -212,7 +216,7 @@ impl Layout {
                 ));
             }
         }
-        let place = |shape: &Shape<'_>| {
+        let place = |shape: &ServedPart<'_>| {
             let Part { name, bytes, .. } = shape.part;
             match buffers.iter().find(|(own, ..)| own == name) {
                 Some((_, buffer, stride)) if *stride >= *bytes as usize => {
@@ -236,7 +240,8 @@ impl Layout {
     }
 }
 
-/// Each layer's width. Layers of one size get the same, so that they always share slots.
+/// Each layer's slot width. Layers with equally large experts get the same width, so that they
+/// always share slots.
 fn widths(layers: &[Layer<'_>], grain: usize) -> impl Iterator<Item = usize> {
     let mut by_size = BTreeMap::<usize, usize>::new();
     for layer in layers {
@@ -256,7 +261,8 @@ fn grains(layers: &[Layer<'_>]) -> impl Iterator<Item = usize> {
     GRAINS.into_iter().filter(move |&grain| total(grain) <= total(PACKED) * (1.0 + MAX_PADDING))
 }
 
-/// A division of the `bytes` of the argument called `name`, and its grain.
+/// Divides `bytes` into slots, and returns the division and its grain. `name` is the argument to
+/// blame if `bytes` is too small.
 fn divide(
     layers: &[Layer<'_>],
     experts: usize,
@@ -272,7 +278,7 @@ fn divide(
         at(PACKED).ok_or(CacheError::TooSmall { name, least: widest(layers, PACKED) as u64 })?;
     let all = layers.iter().map(Layer::expert_bytes).sum::<usize>() as f64 * experts as f64;
     let held = packed.0.held_bytes();
-    let enough = if held >= all { all } else { held.min(bytes as f64 * MIN_USE) };
+    let enough = if held >= all { all } else { held.min(bytes as f64 * MIN_UTILIZATION) };
     let padded =
         grains(layers).filter_map(at).find(|(division, _)| division.held_bytes() >= enough);
     Ok(padded.unwrap_or(packed))

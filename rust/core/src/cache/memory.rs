@@ -1,4 +1,4 @@
-//! The memory that slots are in.
+//! The memory that holds the slots: an anonymous mapping, or buffers lent by the engine.
 
 use std::any::Any;
 use std::ops::Range;
@@ -43,11 +43,11 @@ enum Kind {
 }
 
 impl Memory {
-    /// Whole pages, which take no memory until they are written.
+    /// Reserves whole pages, which take no physical memory until they are written.
     pub(super) fn reserve(bytes: usize) -> Result<Self, CacheError> {
         let map = MmapMut::map_anon(bytes.max(1));
         let map = map.map_err(|cause| CacheError::Memory { bytes: bytes as u64, cause })?;
-        // Huge pages make direct reads cheaper to set up, and kernels faster. They are only a wish.
+        // Huge pages make direct reads cheaper to set up, and kernels faster. This is only a hint.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self(Kind::Own(map.into())))
@@ -61,7 +61,7 @@ impl Memory {
         matches!(self.0, Kind::Lent(_))
     }
 
-    /// The addresses of each piece. Their provenance is exposed.
+    /// The address range of each buffer. Their provenance is exposed.
     pub fn ranges(&self) -> Vec<Range<usize>> {
         match &self.0 {
             Kind::Own(map) => {

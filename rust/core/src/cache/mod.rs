@@ -1,8 +1,9 @@
-//! [`ExpertCache`]: a pool, a checkpoint and the slots, as one object for an engine to serve from.
+//! [`ExpertCache`] combines a placement pool, a checkpoint and slot memory for an engine to serve
+//! from.
 //!
-//! The pool says which expert *should* be in which slot. `slots` alone knows which bytes *are* there,
-//! and nothing is served on the pool's word. So a read that fails, is dropped or is lost in a fork
-//! can cost a load, but never gives a wrong byte.
+//! The pool decides which expert *should* be in which slot. Only the `slots` module knows which
+//! bytes *are* there, and an expert is served only once it confirms them. So a read that fails, is
+//! cancelled or is lost in a fork can cost an extra load, but never yields wrong bytes.
 //!
 //! ```no_run
 //! use std::num::NonZeroUsize;

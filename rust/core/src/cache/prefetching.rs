@@ -1,4 +1,4 @@
-//! Reading experts before they are routed: on the caller's word, or on the next router's.
+//! Prefetching: reading experts before they are routed, on the caller's request or by look-ahead.
 
 use super::slots::Resident;
 use super::{CacheError, ExpertCache};
@@ -6,9 +6,9 @@ use crate::checkpoint::queue::Priority;
 use crate::placement::Routing;
 
 impl ExpertCache {
-    /// Starts to read the `likely` experts of a layer, best guess first. It takes no slot from the
-    /// latest call, and yields to every demand. What has not been read when the layer turns out not
-    /// to route it is dropped.
+    /// Starts to read the `likely` experts of a layer, most likely first. A prefetch never evicts
+    /// an expert of the latest call, and demand reads go ahead of it. If the layer turns out not to
+    /// route an expert, its unfinished reads are dropped.
     pub fn prefetch(&mut self, layer: usize, likely: &Routing<'_>) -> Result<(), CacheError> {
         self.load_early(layer, likely, Priority::Prefetch)
     }
@@ -36,15 +36,16 @@ impl ExpertCache {
         self.look_ahead.hidden_size()
     }
 
-    /// Whether [`Self::look_ahead`] would use the router's input for this call. Converting or
-    /// copying that can be skipped if not.
+    /// Whether [`Self::look_ahead`] would use the router's input for this call. If not, the caller
+    /// can skip converting or copying that input.
     pub fn wants_hidden(&self) -> bool {
         self.look_ahead.is_due()
             && self.places(self.schedule.layer + 1).is_some_and(|(_, parts)| !parts.is_empty())
     }
 
-    /// Prefetches what the next layer's router picks for `hidden`, this call's router input as
-    /// `[tokens, hidden size]`. It follows only the guesses that have been paying.
+    /// Prefetches the experts that the next layer's router picks for `hidden`, this call's router
+    /// input as `[tokens, hidden size]`. Only ranks whose predictions have been accurate are
+    /// prefetched.
     pub fn look_ahead(&mut self, hidden: &[f32]) -> Result<(), CacheError> {
         if !self.wants_hidden() {
             return Ok(());
@@ -58,8 +59,8 @@ impl ExpertCache {
         self.prefetch(layer, &Routing::new(&chosen[..], &[chosen.len()]))
     }
 
-    /// The experts that a `layer`'s router picks for `hidden`, surest first. There are none if the
-    /// checkpoint has no router that can be used.
+    /// The experts that a `layer`'s router picks for `hidden`, most likely first. Empty if the
+    /// checkpoint has no usable router.
     pub fn likely(&mut self, layer: usize, hidden: &[f32]) -> Result<Vec<i32>, CacheError> {
         self.pool.check_layer(layer)?;
         let top_k = self.checkpoint().profile().top_k;
@@ -68,7 +69,8 @@ impl ExpertCache {
         Ok(ranked.into_iter().map(|(expert, _)| expert as i32).collect())
     }
 
-    /// Distinct experts, each with its best rank in any token's top-k, in order of that.
+    /// The distinct predicted experts, each with its best rank in any token's top-k, sorted by
+    /// rank.
     fn rank(
         &mut self,
         layer: usize,

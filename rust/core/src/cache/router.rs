@@ -1,4 +1,5 @@
-//! A rough copy of a layer's router. It only guesses: the engine's own decides.
+//! A low-precision copy of a layer's router, for look-ahead. It only predicts: the engine's own
+//! router decides the routing.
 
 use fearless_simd::Simd;
 use fearless_simd_macros::simd;
@@ -35,8 +36,8 @@ impl Router {
         })
     }
 
-    /// The distinct experts in the `top_k` of any row of `hidden`, each with its best rank, in order
-    /// of that.
+    /// The distinct experts in the `top_k` of any row of `hidden`, each with its best rank, sorted
+    /// by rank.
     pub fn rank(&self, hidden: &[f32], top_k: usize) -> Vec<(usize, usize)> {
         let mut ranked = Vec::new();
         for row in hidden.chunks_exact(self.width) {

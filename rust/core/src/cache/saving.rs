@@ -1,4 +1,4 @@
-//! What a cache holds and has learned, as a file.
+//! Saving a cache's resident set and policy state to a file, and starting warm from one.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -19,15 +19,15 @@ const STATE_FILE: Container = Container { name: "saved cache", magic: b"MOECACHE
 /// start from it. Its fields are a file format: a new one needs a default.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SavedCache {
-    /// The checkpoint's.
+    /// The fingerprint of the checkpoint that the state belongs to.
     fingerprint: u32,
-    /// Each as `layer * num_experts + id`.
+    /// The resident experts, each as `layer * num_experts + id`.
     residents: Vec<Key>,
     learned: Learned,
 }
 
 impl SavedCache {
-    /// The bytes of its file.
+    /// Encodes the state as the contents of a file.
     pub fn encode(&self) -> Result<Vec<u8>, FileError> {
         STATE_FILE.encode(self)
     }
@@ -39,7 +39,7 @@ impl SavedCache {
 }
 
 impl ExpertCache {
-    /// Its state now.
+    /// A snapshot of the cache's state.
     pub fn saved(&self) -> SavedCache {
         let slots = self.pool.slot_map().iter().zip(0..);
         SavedCache {

@@ -4,31 +4,32 @@ use std::ops::Range;
 
 use crate::placement::Streamed;
 
-/// A routed expert's stay in a slot.
+/// A routed expert, and the slot that it occupies while it is served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Visit {
-    /// Its id.
+    /// The expert's id.
     pub expert: usize,
-    /// Its slot, among those of its layer.
+    /// The slot's index among those that the layer uses.
     pub slot: usize,
-    /// How many visits must be over before this one may be read.
+    /// How many visits must have been served before this one's read may start.
     pub(super) after: usize,
 }
 
-/// Hits come first, then the misses that have slots to themselves. The rest take turns in a few
-/// *lanes*: slots that end up with the expert which the pool has put there.
+/// The visits of one call. Hits come first, then the misses that have a slot of their own. The
+/// remaining misses are streamed through a few shared slots, called *lanes*. A lane's last visit is
+/// the expert that the pool placed in that slot, so it stays resident.
 #[derive(Default)]
 pub(super) struct Schedule {
     pub layer: usize,
     /// In order of `after`.
     pub visits: Vec<Visit>,
-    /// How many of them are hits.
+    /// How many of the visits are hits.
     pub hits: usize,
     /// Where the visits that share lanes begin, and how many lanes there are.
     shared: (usize, usize),
     /// The parts that this pass over the visits serves.
     pub parts: Range<usize>,
-    /// In this pass: the visits that have been handed out, and those whose reads were requested.
+    /// How many visits of this pass have been served, and how many have had their reads requested.
     pub served: usize,
     pub requested: usize,
 }
@@ -74,8 +75,8 @@ impl Schedule {
         self.start(0..0);
     }
 
-    /// Where the next round must end. It takes at most half of the lanes, so that the others are
-    /// read while it is computed.
+    /// The index of the visit before which the next round must end. A round takes at most half of
+    /// the lanes, so that the others are read while the engine computes it.
     #[inline]
     pub fn round_limit(&self) -> usize {
         let (start, lanes) = self.shared;

@@ -1,9 +1,9 @@
-//! What a cache is built from.
+//! The settings of an expert cache.
 
 use super::Buffer;
 use crate::placement::PolicyKind;
 
-/// Where the slots are, and how many.
+/// The memory that a cache uses for slots: who owns it, and how large it is.
 pub enum Room {
     /// The cache's own memory, of at most this many bytes. Layers whose experts are of one size
     /// share slots of that size.
@@ -20,11 +20,11 @@ pub enum Room {
 
 /// The arguments of [`ExpertCache::new`](crate::cache::ExpertCache::new).
 pub struct CacheSettings {
-    /// Room for experts.
+    /// The memory for the slots.
     pub room: Room,
-    /// How victims are chosen: `predictive`, `lru` or `lfu`.
+    /// The eviction policy: `predictive`, `lru` or `lfu`.
     pub policy: PolicyKind,
-    /// Whether to read past the page cache, where the system can.
+    /// Whether to use direct I/O, which bypasses the page cache, where the system supports it.
     pub direct: bool,
     /// By layer: which of the checkpoint's parts to serve. By default, all. The cache numbers a
     /// layer's parts by their positions here.
@@ -32,7 +32,7 @@ pub struct CacheSettings {
 }
 
 impl CacheSettings {
-    /// Every default.
+    /// The default settings, with this `room`.
     pub fn new(room: Room) -> Self {
         Self { room, policy: PolicyKind::default(), direct: true, parts: None }
     }

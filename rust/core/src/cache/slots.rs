@@ -1,4 +1,5 @@
-//! What is really in each slot, part by part, and the reads that put it there.
+//! Tracks which bytes are really in each slot, part by part, and the in-flight reads that fill
+//! them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
 /// Opens a shard of a checkpoint for reading.
 pub(super) type Opener = Box<dyn Fn(&Checkpoint, usize) -> Arc<dyn Source> + Send + Sync>;
 
-/// An expert, and the slot that it is in or bound for.
+/// An expert, and the slot that it is in or is being read into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Resident {
     pub layer: usize,
@@ -26,11 +27,11 @@ pub(super) enum Status {
     Ready,
     Reading(Arc<Progress>),
     Failed(CheckpointError),
-    /// Some part is neither there nor on its way.
+    /// Some part is neither loaded nor being read.
     Absent,
 }
 
-/// One part's room in a slot.
+/// The state of one part of a slot.
 struct Cell {
     expert: usize,
     /// `None` once the read is known to have succeeded.
@@ -39,7 +40,7 @@ struct Cell {
 
 #[derive(Default)]
 struct Slot {
-    /// Whose parts the cells are.
+    /// The layer whose parts the cells describe.
     layer: usize,
     /// The expert, if every cell is known to hold its part.
     whole: Option<usize>,
@@ -55,16 +56,19 @@ impl Slot {
     }
 }
 
-/// A cell is written only by the read that it names, or by cancelled ones that end before that
-/// starts. So nothing writes to a cell whose read has succeeded, until `&mut self` asks for it.
+/// The state of every slot.
+///
+/// Invariant: a cell's memory is written only by the read that the cell names, or by cancelled
+/// reads that end before that one starts. So once a cell's read has succeeded, nothing writes to it
+/// until another read is requested through `&mut self`.
 pub(super) struct Slots {
-    /// First, so that its threads end before the memory is freed.
+    /// Declared first, so that its threads are joined before the memory is freed.
     readers: Readers,
     pub memory: Arc<Memory>,
     pub layout: Layout,
     pub checkpoint: Arc<Checkpoint>,
     open: Opener,
-    /// Group after group.
+    /// The slots of all groups, one group after another.
     states: Vec<Slot>,
     /// By layer: where its group starts in `states`.
     first: Vec<usize>,
@@ -102,14 +106,14 @@ impl Slots {
         self.states.len()
     }
 
-    /// Must come before any use of the readers.
+    /// Restarts the reader threads in a forked child. Must be called before any use of the readers.
     #[inline]
     pub fn follow_fork(&mut self) -> Result<(), CacheError> {
         if self.readers.are_here() { Ok(()) } else { self.restart_readers() }
     }
 
-    /// A child keeps what was whole. Of a read that ended during the fork, it may have the outcome
-    /// without the bytes.
+    /// A forked child keeps only the parts that were known to be loaded. For a read that ended
+    /// during the fork, it may have inherited the outcome but not the bytes.
     #[cold]
     fn restart_readers(&mut self) -> Result<(), CacheError> {
         if self.memory.is_lent() {
@@ -130,7 +134,8 @@ impl Slots {
         (state.layer, state.whole) == (layer, Some(expert))
     }
 
-    /// Sees to it that some `parts` of an expert are in a slot, or queued for [`Self::start_reads`].
+    /// Ensures that the given `parts` of an expert are in its slot, or queued for
+    /// [`Self::start_reads`].
     #[inline]
     pub fn request(&mut self, resident: Resident, parts: Range<usize>, priority: Priority) {
         if !self.is_whole(resident) {
@@ -180,7 +185,7 @@ impl Slots {
         (state.whole, self.has_requests) = (None, true);
     }
 
-    /// Starts what has been requested, as one batch, and takes note of what has arrived.
+    /// Submits the requested reads as one batch, and collects those that have completed.
     #[inline]
     pub fn start_reads(&mut self) {
         self.readers.collect();
@@ -189,13 +194,17 @@ impl Slots {
         }
     }
 
-    /// How far some `parts` of an expert have come.
+    /// The combined read status of the given `parts` of an expert.
     #[inline]
     pub fn status(&mut self, resident: Resident, parts: Range<usize>) -> Status {
-        if self.is_whole(resident) { Status::Ready } else { self.look(resident, parts) }
+        if self.is_whole(resident) { Status::Ready } else { self.check_parts(resident, parts) }
     }
 
-    fn look(&mut self, Resident { layer, expert, slot }: Resident, parts: Range<usize>) -> Status {
+    fn check_parts(
+        &mut self,
+        Resident { layer, expert, slot }: Resident,
+        parts: Range<usize>,
+    ) -> Status {
         let (state, mut status) = (&mut self.states[self.first[layer] + slot], Status::Ready);
         for part in parts {
             let cell = state.cells.get_mut(part).and_then(Option::as_mut);

@@ -1,16 +1,16 @@
-//! What a cache counts.
+//! The cache's counters, and their export as JSON or Prometheus metrics.
 
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// The counts of prompts, or those of decoding.
+/// The counters of one phase: prefill or decode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PhaseCounts {
     /// Tokens, counted at the first layer that the cache serves.
     pub tokens: u64,
-    /// Routed experts that were in a slot, or on their way to one.
+    /// Routed experts that were already in a slot, or being prefetched into one.
     pub hits: u64,
     /// Routed experts that had to be read.
     pub loads: u64,
@@ -28,44 +28,46 @@ impl PhaseCounts {
 /// A snapshot of a cache's counters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ExpertCacheStats {
-    /// Of all sizes.
+    /// The total number of slots, over all slot sizes.
     pub slots: u64,
-    /// What the slots take once they have all been used.
+    /// The memory that the slots take once all of them have been used.
     pub memory_bytes: u64,
-    /// The size of the experts that have slots.
+    /// The total size of the experts that are in slots.
     pub resident_bytes: u64,
-    /// Routed experts that were in a slot, or on their way to one.
+    /// Routed experts that were already in a slot, or being prefetched into one.
     pub hits: u64,
     /// Routed experts that had to be read.
     pub loads: u64,
-    /// Reads that were queued before their experts were routed. These are not in `loads`.
+    /// Prefetches: expert reads queued before the expert was routed. They are not counted in
+    /// `loads`.
     pub prefetch_loads: u64,
-    /// Those of them that were routed before they were evicted.
+    /// Prefetched experts that were routed before they were evicted.
     pub prefetch_hits: u64,
-    /// Those of them that were dropped before they were fully read.
+    /// Prefetches that were dropped before they were fully read.
     pub prefetch_drops: u64,
-    /// Of experts.
+    /// The bytes of expert weights read from the checkpoint.
     pub bytes_read: u64,
     /// How long callers have waited for reads.
     pub stall_seconds: f64,
-    /// Prompts' part of the counts.
+    /// The counters of prompt tokens.
     pub prefill: PhaseCounts,
-    /// The rest. In a mixed step, it has each expert that any decode token routes.
+    /// The counters of decode tokens. In a step that mixes both phases, an expert counts here if
+    /// any decode token routes it.
     pub decode: PhaseCounts,
 }
 
 impl ExpertCacheStats {
-    /// Hits over hits and loads; 0 before any.
+    /// `hits / (hits + loads)`, or 0 if nothing has been routed.
     pub fn hit_rate(&self) -> f64 {
         self.hits as f64 / (self.hits + self.loads).max(1) as f64
     }
 
-    /// Each figure's name, Prometheus type, meaning and value.
+    /// Each metric's name, Prometheus type, help text and value.
     fn figures(&self) -> [(&'static str, &'static str, &'static str, Value); 17] {
         let Self { prefill, decode, .. } = self;
         let (counter, gauge) = ("counter", "gauge");
         [
-            ("slots", gauge, "Slots of all sizes.", self.slots.into()),
+            ("slots", gauge, "Expert slots in the cache.", self.slots.into()),
             (
                 "memory_bytes",
                 gauge,
@@ -75,15 +77,15 @@ impl ExpertCacheStats {
             (
                 "resident_bytes",
                 gauge,
-                "Size of the experts that have slots.",
+                "Size of the experts that are in slots.",
                 self.resident_bytes.into(),
             ),
-            ("hits", counter, "Routed experts that had a slot.", self.hits.into()),
+            ("hits", counter, "Routed experts found in a slot.", self.hits.into()),
             ("loads", counter, "Routed experts that had to be read.", self.loads.into()),
             (
                 "hit_rate",
                 gauge,
-                "Hits over hits and loads, since the start.",
+                "Fraction of routed experts that were hits, since the start.",
                 self.hit_rate().into(),
             ),
             (
@@ -112,25 +114,20 @@ impl ExpertCacheStats {
             ),
             ("stall_seconds", counter, "Time spent waiting for reads.", self.stall_seconds.into()),
             ("prefill_tokens", counter, "Prompt tokens.", prefill.tokens.into()),
-            ("prefill_hits", counter, "Hits that only prompt tokens routed.", prefill.hits.into()),
-            (
-                "prefill_loads",
-                counter,
-                "Loads that only prompt tokens routed.",
-                prefill.loads.into(),
-            ),
+            ("prefill_hits", counter, "Hits routed only by prompt tokens.", prefill.hits.into()),
+            ("prefill_loads", counter, "Loads routed only by prompt tokens.", prefill.loads.into()),
             ("decode_tokens", counter, "Decode tokens.", decode.tokens.into()),
-            ("decode_hits", counter, "Hits that a decode token routed.", decode.hits.into()),
-            ("decode_loads", counter, "Loads that a decode token routed.", decode.loads.into()),
+            ("decode_hits", counter, "Hits routed by a decode token.", decode.hits.into()),
+            ("decode_loads", counter, "Loads routed by a decode token.", decode.loads.into()),
         ]
     }
 
-    /// Every figure by name, as flat JSON.
+    /// Every metric by name, as a flat JSON object.
     pub fn named(&self) -> Map<String, Value> {
         self.figures().into_iter().map(|(name, _, _, value)| (name.to_owned(), value)).collect()
     }
 
-    /// The same in Prometheus' text format.
+    /// Every metric in Prometheus' text format.
     pub fn metrics(&self) -> String {
         let mut text = String::new();
         for (name, kind, help, value) in self.figures() {
