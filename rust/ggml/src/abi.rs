@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-/// Any ggml object that is only passed around.
+/// An opaque pointer to a ggml object.
 pub type Handle = *mut c_void;
 
 pub const SUCCESS: c_int = 0;
@@ -11,7 +11,7 @@ pub const TYPE_F32: c_int = 0;
 pub const TYPE_I32: c_int = 26;
 pub const DEVICE_CPU: c_int = 0;
 pub const DEVICE_ACCELERATOR: c_int = 3;
-/// Without it, a node belongs to a branch of the graph that is not taken.
+/// A node without this flag belongs to a branch of the graph that is not taken.
 pub const FLAG_COMPUTE: i32 = 16;
 
 #[repr(C)]
@@ -19,9 +19,9 @@ pub const FLAG_COMPUTE: i32 = 16;
 pub struct Tensor {
     pub kind: c_int,
     pub buffer: Handle,
-    /// The innermost first.
+    /// ggml's `ne`: the length of each axis, innermost first.
     pub lengths: [i64; 4],
-    /// In bytes.
+    /// ggml's `nb`: the stride of each axis, in bytes.
     pub strides: [usize; 4],
     pub op: c_int,
     op_params: [i32; 16],
@@ -62,8 +62,8 @@ impl Tensor {
         unsafe { std::slice::from_raw_parts(self.row(second, third).cast(), self.len(0)) }
     }
 
-    /// A tensor of the same type over other `data`, with `rows` for its second and third axes, each
-    /// a length and a stride.
+    /// A copy of this tensor that points at other `data`. `rows` gives the length and stride of its
+    /// second and third axes.
     pub fn over(&self, data: *mut u8, rows: [(usize, usize); 2]) -> Self {
         let [(second, second_stride), (third, third_stride)] = rows;
         Self {
@@ -91,13 +91,13 @@ pub struct DeviceProperties {
     pub memory: [usize; 2],
     pub kind: c_int,
     pub id: *const c_char,
-    /// In order: asynchronous, pinned buffers, buffers over host memory, events, and from API 3 on,
-    /// mapped files. The fifth is padding before that.
+    /// In order: asynchronous, pinned buffers, buffers over host memory, events, and mapped files.
+    /// Before back-end API 3, the fifth is only padding.
     pub capabilities: [bool; 5],
 }
 
-/// The position of each word in the private structs, which are tables of functions and a few fields.
-/// An entry that is not named here is optional, and stays null.
+/// The index of each pointer-sized word in ggml's private structs, which are tables of function
+/// pointers with a few data fields. An entry that is not named here is optional, and stays null.
 pub mod word {
     pub mod registry {
         pub const VERSION: usize = 0;
@@ -129,7 +129,7 @@ pub mod word {
         pub const DEVICE: usize = 17;
     }
 
-    /// The one table that differs between the two versions.
+    /// The only table whose layout differs between back-end API versions 2 and 3.
     #[derive(Clone, Copy)]
     pub struct BufferType {
         pub name: usize,
@@ -150,5 +150,5 @@ pub mod word {
     }
 }
 
-/// Room for any of those structs, with null in every word that is not set.
+/// Storage large enough for any of those structs. Words that are not set are null.
 pub type Table = [usize; 32];

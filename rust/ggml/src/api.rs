@@ -82,7 +82,7 @@ api! {
     buffer_type = c"ggml_backend_buffer_get_type": fn(Handle) -> Handle;
 }
 
-/// The numbers that this ggml has for the operations of an expert.
+/// The enum values that the loaded ggml uses for an expert's operations.
 #[derive(Clone, Copy)]
 pub struct Ops {
     pub mul_mat_id: c_int,
@@ -109,7 +109,7 @@ impl Ggml {
     }
 }
 
-/// ggml calls nothing of the plug-in before it is installed.
+/// The loaded ggml. It is installed before ggml can call into the plug-in, so this never blocks.
 pub fn ggml() -> &'static Ggml {
     GGML.wait()
 }

@@ -15,20 +15,20 @@ const NAME: &CStr = c"moeplace";
 const DESCRIPTION: &CStr = c"routed experts, from moeplace's cache";
 static GUID: [u8; 16] = *b"moeplace.experts";
 
-/// ggml only reads these.
+/// The tables that are handed to ggml, which only reads them.
 static REGISTRY: OnceLock<Table> = OnceLock::new();
 static BUFFER_TYPE: OnceLock<Table> = OnceLock::new();
 /// The device that is registered. Its own buffer type makes llama.cpp offer it each weight.
 static DEVICE: OnceLock<Table> = OnceLock::new();
-/// The same, as its back ends give it to the scheduler: with the CPU's buffer type, so that the two
-/// share one buffer for activations.
+/// The same device, as its back ends present it to the scheduler. It has the CPU's buffer type, so
+/// that it shares one activation buffer with the CPU.
 static COMPUTING_DEVICE: OnceLock<Table> = OnceLock::new();
 
 fn handle(table: &'static OnceLock<Table>) -> Handle {
     std::ptr::from_ref(table.wait()).cast_mut().cast()
 }
 
-/// A table with these words, each a position and a pointer.
+/// Builds a table from `index => pointer` pairs.
 macro_rules! table {
     ($($position:expr => $pointer:expr,)+) => {{
         let mut table: Table = [0; _];
@@ -41,7 +41,7 @@ macro_rules! table {
     }};
 }
 
-/// The registry, for a ggml of this `version`.
+/// Builds the tables for back-end API `version`, and returns the registry.
 pub fn describe(version: i32, layout: BufferType) -> Handle {
     REGISTRY.get_or_init(|| {
         let mut table = table! {
@@ -138,7 +138,8 @@ extern "C" fn cpu_buffer_type(_: Handle) -> Handle {
     unsafe { (ggml().api.cpu_buffer_type)() }
 }
 
-/// The buffers are the CPU's own, so whatever does not go through the cache still finds its weights.
+/// Creates an ordinary CPU buffer, so that operations which bypass the cache still find their
+/// weights.
 unsafe extern "C" fn buffer_over(_: Handle, start: *mut c_void, len: usize, _: usize) -> Handle {
     // SAFETY: these are llama.cpp's arguments for the same call on the CPU.
     unsafe { (ggml().api.cpu_buffer_over)(start, len) }
@@ -184,8 +185,9 @@ unsafe extern "C" fn supports_op(_: Handle, node: *const Tensor) -> bool {
     })
 }
 
-/// Whether a node is a product with served weights, or the bias or activation after one. Taking those
-/// too keeps a layer's experts in one piece of the graph, as each hand-over wakes all threads.
+/// Whether a node is a `MUL_MAT_ID` on cached weights, or the bias or activation that follows one.
+/// Claiming those too keeps a layer's experts in one split of the graph, which matters because each
+/// switch between back ends wakes all threads.
 ///
 /// # Safety
 /// Its sources must be valid.

@@ -15,8 +15,9 @@ use crate::loading::{self, Scope};
 use crate::settings::Settings;
 use crate::{device, probe, registry};
 
-/// `common_context_can_seq_rm`. At start-up it decodes two tokens, to see whether the KV cache can
-/// drop one, and then clears the cache. It never looks at the logits, so it needs no experts.
+/// The mangled name of llama.cpp's `common_context_can_seq_rm`. At start-up that function decodes
+/// two tokens to see whether the KV cache can drop one, and then clears the KV cache. It never
+/// looks at the logits, so it needs no experts.
 const CACHE_TRIAL: &CStr = c"_Z25common_context_can_seq_rmP13llama_context";
 static REAL_CACHE_TRIAL: OnceLock<unsafe extern "C-unwind" fn(Handle) -> c_int> = OnceLock::new();
 
@@ -59,8 +60,8 @@ fn skip_experts_in_cache_trial(library: Library) {
     }
 }
 
-/// ggml calls this when it loads the plug-in. A ggml that is not supported ends the program, which
-/// would otherwise go on by paging.
+/// ggml calls this when it loads the plug-in. If the ggml is not supported, the program exits, as
+/// it would otherwise carry on by paging the experts in from the mapped file.
 #[unsafe(no_mangle)]
 pub extern "C" fn ggml_backend_init() -> Handle {
     static STARTED: OnceLock<()> = OnceLock::new();
@@ -76,8 +77,8 @@ pub extern "C" fn ggml_backend_init() -> Handle {
         .unwrap_or_else(|cause| stop(cause))
 }
 
-/// A C string that lasts until this thread's next.
-fn answer(text: String) -> *const c_char {
+/// Returns `text` as a C string, which stays valid until this thread calls the function again.
+fn to_c_string(text: String) -> *const c_char {
     thread_local! {
         static LATEST: RefCell<CString> = RefCell::default();
     }
@@ -87,7 +88,7 @@ fn answer(text: String) -> *const c_char {
     })
 }
 
-/// Serves the next model that this thread loads. Returns null, or why it cannot.
+/// Serves the experts of the next model that this thread loads. Returns null, or an error message.
 ///
 /// # Safety
 /// `library` must be the handle of libllama, which stays open. `variables` must be a list of C strings
@@ -112,15 +113,16 @@ pub unsafe extern "C" fn moeplace_start_load(
         loading::start(Scope::Thread(std::thread::current().id()), settings);
         Ok(())
     };
-    guarded(Err(String::from("the plug-in did not start")), start).map_or_else(answer, |()| null())
+    guarded(Err(String::from("the plug-in did not start")), start)
+        .map_or_else(to_c_string, |()| null())
 }
 
-/// Ends what [`moeplace_start_load`] began. Returns null, or why the load failed. `id` gets a number
-/// for the model, unless it had nothing to serve.
+/// Ends what [`moeplace_start_load`] began. Returns null, or an error message. On success, `id` is
+/// set to the model's id, or to 0 if it had no experts to serve.
 #[unsafe(no_mangle)]
 pub extern "C" fn moeplace_finish_load(id: &mut u64) -> *const c_char {
     guarded(null(), || match loading::finish() {
-        Some(Err(cause)) => answer(cause),
+        Some(Err(cause)) => to_c_string(cause),
         outcome => {
             *id = outcome.and_then(Result::ok).unwrap_or(0);
             null()
@@ -128,13 +130,13 @@ pub extern "C" fn moeplace_finish_load(id: &mut u64) -> *const c_char {
     })
 }
 
-/// A model's counters, as `ExpertCacheStats` pickles them; or null once it has been freed.
+/// A model's counters, as the JSON that `ExpertCacheStats` pickles. Null once the model is freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn moeplace_stats(id: u64) -> *const c_char {
     guarded(null(), || {
         let entries = registry::entries();
         let Some(entry) = entries.iter().find(|entry| entry.id == id) else { return null() };
         let cache = lock(&entry.model.cache);
-        serde_json::to_string(&(cache.stats(), cache.pool_stats())).map_or(null(), answer)
+        serde_json::to_string(&(cache.stats(), cache.pool_stats())).map_or(null(), to_c_string)
     })
 }

@@ -1,4 +1,4 @@
-//! Telling the user, and keeping panics on this side of the ABI.
+//! Error reporting, and keeping panics from unwinding into C.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -10,7 +10,7 @@ pub fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("moeplace: {message}\n").as_bytes());
 }
 
-/// Ends the program as `moeplace` itself does for a user's mistake.
+/// Prints `cause` and exits with status 2, as the `moeplace` command does for a usage error.
 pub fn stop(cause: impl Display) -> ! {
     say(cause);
     // SAFETY: it may be called at any time. Unlike `exit`, it runs no destructor of a half-loaded model.

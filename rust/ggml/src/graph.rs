@@ -1,6 +1,6 @@
 //! A graph of nodes for ggml's own CPU back end, some of them rewritten to read from slots.
 //!
-//! Nodes are queued, and run together at a flush: each run wakes all threads.
+//! Nodes are queued and then run together by a flush, because each run wakes all threads.
 
 use std::ffi::c_int;
 use std::ptr::{copy_nonoverlapping, null, null_mut};
@@ -11,7 +11,7 @@ use crate::abi::{ContextSettings, Handle, SUCCESS, Tensor};
 use crate::api::ggml;
 
 const MAX_NODES: usize = 256;
-/// The floats of gathered rows at which a flush is due. They then stay in the processor's cache.
+/// A flush is due once this many floats have been gathered, so that they stay in the CPU's cache.
 const MAX_GATHERED: usize = 1 << 18;
 
 /// A `MUL_MAT_ID` node with its three sources. It is boxed, as the node points to them.
@@ -19,10 +19,10 @@ struct Product {
     node: Tensor,
     sources: [Tensor; 3],
     ids: Vec<i32>,
-    /// Its input rows, then its results, if those are not used in place.
+    /// The gathered input rows, followed by the result rows. Empty if the rows are used in place.
     gathered: Vec<f32>,
-    /// Where each row of the results belongs.
-    homes: Vec<*mut u8>,
+    /// The address that each result row is copied back to.
+    destinations: Vec<*mut u8>,
 }
 
 pub struct Graph {
@@ -30,7 +30,7 @@ pub struct Graph {
     context: Handle,
     nodes: Handle,
     count: usize,
-    /// The first `used` are queued. The rest are kept for their allocations.
+    /// The first `used` are queued. The rest are kept so that their allocations can be reused.
     #[allow(clippy::vec_box, reason = "queued ones must not move")]
     products: Vec<Box<Product>>,
     used: usize,
@@ -77,7 +77,8 @@ impl Graph {
         if self.count == MAX_NODES || self.gathered >= MAX_GATHERED { self.flush() } else { Ok(()) }
     }
 
-    /// Queues all of a `MUL_MAT_ID` node, with `slots` for its ids. They are at `place`, or -1.
+    /// Queues a whole `MUL_MAT_ID` node, with its expert ids replaced by `slots`. Each is a slot of
+    /// `place`, or -1.
     ///
     /// # Safety
     /// As for [`Self::push`], and the slots must hold their experts until then.
@@ -108,9 +109,9 @@ impl Graph {
         unsafe { self.push(node) }
     }
 
-    /// Queues one expert's share of a `MUL_MAT_ID` node: its `uses`, each a rank and a token. The
-    /// kernel gets the same rows in the same order as it would from the whole node, so the same bits
-    /// come out.
+    /// Queues one expert's share of a `MUL_MAT_ID` node. Each of its `uses` is a top-k rank and a
+    /// token. The kernel gets the same rows in the same order as it would from the whole node, so
+    /// the result is bit-identical.
     ///
     /// # Safety
     /// As for [`Self::push`], and `expert` must stay as it is until then. The uses must be in range,
@@ -133,7 +134,7 @@ impl Graph {
                 // SAFETY: the caller vouches for the input.
                 product.gathered.extend(unsafe { input.floats(rank % input.len(1), token) });
             }
-            product.homes.extend(uses.iter().map(|&(rank, token)| node.row(rank, token)));
+            product.destinations.extend(uses.iter().map(|&(rank, token)| node.row(rank, token)));
             let start = product.gathered.as_mut_ptr();
             (start.cast(), start.wrapping_add(count * read).cast())
         };
@@ -160,8 +161,14 @@ impl Graph {
         // SAFETY: the caller vouches for them.
         let sources = [0, 1, 2].map(|at| unsafe { *node.sources[at] });
         if self.used == self.products.len() {
-            let (ids, gathered, homes) = Default::default();
-            self.products.push(Box::new(Product { node: *node, sources, ids, gathered, homes }));
+            let (ids, gathered, destinations) = Default::default();
+            self.products.push(Box::new(Product {
+                node: *node,
+                sources,
+                ids,
+                gathered,
+                destinations,
+            }));
         }
         self.used += 1;
         let product = &mut *self.products[self.used - 1];
@@ -179,10 +186,12 @@ impl Graph {
         }
         // SAFETY: whoever queued each node vouched for it until now.
         let status = unsafe { (ggml().api.compute)(self.cpu, self.nodes) };
-        for Product { node, homes, .. } in self.products[..self.used].iter().map(Box::as_ref) {
-            for (row, &home) in homes.iter().enumerate().filter(|_| status == SUCCESS) {
-                // SAFETY: the node has just written this row, and its home is a row of the same size.
-                unsafe { copy_nonoverlapping(node.row(0, row), home, node.strides[1]) };
+        for Product { node, destinations, .. } in self.products[..self.used].iter().map(Box::as_ref)
+        {
+            for (row, &destination) in destinations.iter().enumerate().filter(|_| status == SUCCESS)
+            {
+                // SAFETY: the node has just written this row, and its destination is a row of the same size.
+                unsafe { copy_nonoverlapping(node.row(0, row), destination, node.strides[1]) };
             }
         }
         self.clear();
@@ -197,7 +206,7 @@ impl Graph {
         unsafe { (ggml().api.clear_graph)(self.nodes) };
         for product in &mut self.products[..self.used] {
             product.ids.clear();
-            product.homes.clear();
+            product.destinations.clear();
             product.gathered = Vec::new();
         }
         (self.count, self.used, self.gathered) = (0, 0, 0);

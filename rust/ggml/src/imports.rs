@@ -1,7 +1,7 @@
 //! Redirecting a function that a loaded library imports, by rewriting its global offset table.
 //!
-//! A preloaded library would do the same for the whole process and its children, and cannot be added
-//! to a Python that is already running.
+//! `LD_PRELOAD` would affect the whole process and its children, and cannot be applied to a Python
+//! process that is already running.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
@@ -9,10 +9,11 @@ use std::slice;
 
 use libc::{Elf64_Phdr, Elf64_Sym, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
 
-/// Tags of the dynamic section.
+/// `DT_STRTAB` and `DT_SYMTAB`, tags of the ELF dynamic section.
 const STRINGS: usize = 5;
 const SYMBOLS: usize = 6;
-/// Those of the two lists of relocations, each with that of its size.
+/// The tags of the two relocation tables and their sizes: `DT_RELA` with `DT_RELASZ`, and
+/// `DT_JMPREL` with `DT_PLTRELSZ`.
 const RELOCATIONS: [(usize, usize); 2] = [(7, 8), (23, 2)];
 
 #[repr(C)]
@@ -27,7 +28,7 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// A program or library that is loaded.
+/// A loaded ELF object: the program or a shared library.
 pub struct Object {
     base: usize,
     segments: Vec<Elf64_Phdr>,
@@ -62,7 +63,8 @@ impl Object {
         self.spans(PT_LOAD).any(|span| span.contains(&address))
     }
 
-    /// Has the object call `replacement` in place of the function `name`. Says whether it imports that.
+    /// Makes the object call `replacement` instead of the function `name`. Returns false if the
+    /// object does not import that function, or cannot be patched.
     ///
     /// # Safety
     /// The object must still be loaded, and `replacement` must have the function's signature.
@@ -74,7 +76,7 @@ impl Object {
             && slots.into_iter().all(|slot| unsafe { self.overwrite(slot, replacement) })
     }
 
-    /// The addresses of the words that hold the address of `name`.
+    /// The addresses of the global offset table entries for `name`.
     ///
     /// # Safety
     /// The object must still be loaded.

@@ -4,8 +4,9 @@
 //! maps the whole file, but the experts' pages are never touched (`loading`). For each such node,
 //! the routed experts are read into slots, and ggml's own CPU kernel runs on those (`compute`).
 //!
-//! It links to no llama.cpp. `api` finds ggml's public functions in the running program, and `probe`
-//! checks each private layout that `abi` declares before anything relies on it.
+//! The plug-in does not link against llama.cpp. `api` finds ggml's public functions in the running
+//! program, and `probe` checks each private layout that `abi` declares before anything relies on
+//! it.
 
 #![cfg(target_os = "linux")]
 

@@ -1,8 +1,8 @@
-//! Following llama.cpp as it loads a model, and keeping it from reading the experts.
+//! Intercepts llama.cpp's model loading, to keep it from reading the experts into memory.
 //!
-//! It first asks the device about each weight that stays in host memory. Then it maps the files,
-//! and tells the kernel to read all of them. Those two calls are redirected here, as is the `munmap`
-//! that ends the model.
+//! llama.cpp first asks the device about each weight that stays in host memory. Then it maps the
+//! files (`mmap`), and tells the kernel to read all of them (`posix_madvise`). Those two calls are
+//! redirected here, as is the `munmap` that frees the model.
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
@@ -22,23 +22,25 @@ use crate::report::Reporter;
 use crate::settings::Settings;
 use crate::{registry, signals};
 
-/// The kernel reads at most its read-ahead size for one piece of advice, and that is seldom less.
+/// The range of one `posix_madvise` call. The kernel reads at most its read-ahead size per call,
+/// which is seldom less than this.
 const ADVICE_BYTES: usize = 128 << 10;
 
 /// Which models to serve.
 pub enum Scope {
-    /// Whichever the program loads while none is served. A fault ends the program.
+    /// Any model that the program loads while no other is being served. An error ends the program.
     Program,
-    /// The one that this thread loads next. A fault fails that load.
+    /// The next model that this thread loads. An error fails that load.
     Thread(ThreadId),
 }
 
 #[derive(Default)]
 struct Loader {
     wanted: Option<(Scope, Settings)>,
-    /// The weights that were asked about, and whether they were claimed.
+    /// The weights that llama.cpp offered, and whether the device claimed each.
     in_host: HashMap<String, bool>,
-    /// Of a split model, until all are there; and what llama.cpp wanted read of them.
+    /// The shards mapped so far, and the ranges that llama.cpp asked the kernel to read. Both are
+    /// held until a split model's last shard is mapped.
     mappings: Vec<Mapping>,
     advice: Vec<Range<usize>>,
     latest_id: u64,
@@ -80,7 +82,7 @@ pub fn finish() -> Option<Result<u64, String>> {
     loader.outcome.take()
 }
 
-/// Takes note of a weight that will be in host memory. Says whether the device may claim it.
+/// Records a weight that will be in host memory. Returns whether the device may claim it.
 pub fn offer(name: &str, is_experts: bool) -> bool {
     let mut loader = lock(&LOADER);
     let is_wanted = loader.settings().is_some();
@@ -90,12 +92,13 @@ pub fn offer(name: &str, is_experts: bool) -> bool {
     is_wanted && is_experts
 }
 
-/// Forgets the weights of a model that was only tried for size, as `--fit` does.
+/// Forgets the offered weights of a model that was only loaded to measure it, as `--fit` does.
 pub fn forget_offers() {
     lock(&LOADER).in_host.clear();
 }
 
-/// Says whether llama.cpp may copy weights into the device's memory. Claimed ones must be mapped.
+/// Whether llama.cpp may copy weights into the device's memory. It may not once experts are
+/// claimed, as those must stay memory-mapped.
 pub fn allows_copy() -> bool {
     let mut loader = lock(&LOADER);
     let has_claims = loader.has_claimed_experts();
@@ -133,7 +136,7 @@ impl Loader {
         self.outcome = Some(Err(cause));
     }
 
-    /// Takes in a mapped `file`, and sets the model up if it is its last.
+    /// Records a mapped `file`, and sets the model up if this is its last shard.
     fn add_file(&mut self, file: c_int, addresses: Range<usize>) -> Result<(), String> {
         let link = format!("/proc/self/fd/{file}");
         let path = fs::read_link(&link).map_err(|error| format!("{link}: {error}"))?;
@@ -179,8 +182,9 @@ impl Loader {
     }
 }
 
-/// Has the kernel read the mapped files at these `addresses`, but for what stays on disk.
-/// Left to page faults, it would also read the experts around each weight.
+/// Asks the kernel to read the mapped files at these `addresses`, except for the ranges that should
+/// stay on disk. If this were left to page faults, read-around would also pull in the experts next
+/// to each weight.
 fn read_ahead(addresses: &Range<usize>) {
     let mut skipped: Vec<_> =
         registry::entries().iter().flat_map(|entry| entry.model.unread_ranges()).collect();

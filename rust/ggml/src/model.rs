@@ -1,4 +1,4 @@
-//! A model whose experts are served: which tensor is which part, and its cache.
+//! A served model: the mapping from llama.cpp's tensors to expert parts, and the model's cache.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -24,19 +24,19 @@ pub struct Mapping {
 #[derive(Clone, Copy)]
 pub struct Stack {
     pub layer: usize,
-    /// As the cache numbers them.
+    /// The part's index, as the cache numbers it.
     pub part: usize,
-    /// Of one expert's part.
+    /// The size of this part for one expert.
     pub bytes: usize,
 }
 
-/// A layer's call, which lasts for as many nodes as its experts have parts.
+/// The state of the current cache call. A layer's call spans one graph node per expert part.
 pub struct Calls {
     pub steps: Steps,
     /// `None` if the next node must begin a call.
     pub layer: Option<usize>,
     pub ids: Vec<i32>,
-    /// Its parts so far, in the order of their nodes.
+    /// The parts served so far in this call, in the order of their nodes.
     pub parts: Vec<usize>,
 }
 
@@ -44,18 +44,18 @@ pub struct Model {
     pub settings: Settings,
     pub checkpoint: Arc<Checkpoint>,
     pub mappings: Vec<Mapping>,
-    /// By the address at which llama.cpp has them.
+    /// The cached tensors, keyed by their address in llama.cpp's mapping.
     pub stacks: HashMap<usize, Stack>,
     /// Held while a graph is computed, so that contexts take turns.
     pub calls: Mutex<Calls>,
-    /// Held only briefly, so that it can be saved at any time.
+    /// Locked only briefly, so that the cache can be saved at any time.
     pub cache: Mutex<ExpertCache>,
     pub recording: Mutex<Recording>,
 }
 
 impl Model {
     /// `in_host` has the name of each weight that stays in host memory, and whether the plug-in has
-    /// claimed it. There is no model to serve if it has claimed no routed expert.
+    /// claimed it. Returns `None` if no routed expert was claimed.
     pub fn new(
         settings: &Settings,
         checkpoint: Checkpoint,

@@ -1,7 +1,8 @@
-//! Checking that this ggml has the layouts of `abi`, without relying on any of them.
+//! Checks that the loaded ggml has the struct layouts that `abi` declares, without relying on them.
 //!
-//! Its version number has not changed with every layout. So each public wrapper is called on a table
-//! whose every entry only notes its own position, which shows where ggml really looks.
+//! ggml's version number does not change with every layout. So each public wrapper function is
+//! called on a fake table, whose entries only record their own index. That shows which entry ggml
+//! really uses.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -14,7 +15,7 @@ use crate::abi::{
 };
 use crate::api::{Api, Ggml, Library, Ops};
 
-/// What ggml keeps with each tensor, beside the struct.
+/// The size of the object header that ggml allocates with each tensor struct.
 const OBJECT_BYTES: usize = 32;
 
 thread_local! {
@@ -86,7 +87,7 @@ fn wrappers(buffer_type: BufferType) -> [(&'static CStr, usize); 24] {
     ]
 }
 
-/// The word of a table that a `wrapper` calls, or else the one that it returns.
+/// The index of the table entry that a `wrapper` calls, or of the field that it returns.
 fn position(wrapper: *mut c_void) -> Option<usize> {
     macro_rules! entries {
         ($($position:literal)+) => { [$(entry::<$position> as *const () as usize),+] };
@@ -106,7 +107,8 @@ fn position(wrapper: *mut c_void) -> Option<usize> {
     CALLED.get().or_else(|| table.iter().position(|&word| word == returned))
 }
 
-/// The CPU's properties are known: it can make buffers over host memory, and has no id.
+/// Checks the layout of `DeviceProperties` against the CPU device's known values: it can make
+/// buffers over host memory, and has no id.
 fn has_known_properties(api: &Api, cpu: Handle) -> bool {
     const UNTOUCHED: u64 = u64::MAX;
     let mut room = [UNTOUCHED; 64];
@@ -119,7 +121,8 @@ fn has_known_properties(api: &Api, cpu: Handle) -> bool {
             == (DEVICE_CPU, 0, true)
 }
 
-/// Builds an expert's operations through the public functions, and looks for them in the structs.
+/// Builds an expert's operations through ggml's public functions, and checks that [`Tensor`] reads
+/// them back correctly. Returns their enum values, or `None` if the layout differs.
 fn ops(api: &Api) -> Option<Ops> {
     // SAFETY: the calls are as ggml documents them, in a context that has room for all. Its tensors
     // are read as `Tensor` only once they are known to be of that size.

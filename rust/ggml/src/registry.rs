@@ -27,7 +27,7 @@ pub fn add(id: u64, model: Arc<Model>, reporter: Option<Reporter>) {
     });
 }
 
-/// Ends the models that have experts at these `addresses`, and writes their files.
+/// Stops serving the models that have experts at these `addresses`, and saves their files.
 pub fn remove(addresses: &Range<usize>) {
     let is_there =
         |entry: &mut Entry| entry.model.stacks.keys().any(|start| addresses.contains(start));
@@ -37,8 +37,8 @@ pub fn remove(addresses: &Range<usize>) {
     drop(ended);
 }
 
-/// The model and the part that some `weights` are, if they are all of a tensor that is served. Any
-/// other use of that tensor reads the mapped file, which is slow but right.
+/// Finds the model and part that `weights` belong to, if they are a whole cached tensor. Any other
+/// use of that tensor reads the mapped file, which is slow but correct.
 pub fn find(weights: &Tensor) -> Option<(Arc<Model>, Stack)> {
     entries().iter().find_map(|Entry { model, .. }| {
         let stack = *model.stacks.get(&weights.data.addr())?;

@@ -14,23 +14,24 @@ use crate::faults::{guarded, lock, say};
 use crate::model::Model;
 use crate::signals;
 
-/// How soon it notices that the program is about to end.
+/// How often the thread checks whether the program is about to end.
 const TICK: Duration = Duration::from_millis(25);
 const STATS_INTERVAL: Duration = Duration::from_millis(200);
-/// The state and the trace are large, so their interval doubles from the first to the second.
+/// The state and the trace are large, so the interval between saves starts at the first value and
+/// doubles up to the second.
 const SAVE_INTERVALS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
-/// Saving takes at most one part in this many of the time, however long the trace grows.
+/// Saving takes at most `1 / SAVE_SHARE` of the time, however long the trace grows.
 const SAVE_SHARE: u32 = 100;
 
-/// Dropping it writes the files for the last time.
+/// The handle of the reporter thread. Dropping it writes the files for the last time.
 pub struct Reporter {
     running: Option<(Sender<()>, JoinHandle<()>)>,
     process: Process,
 }
 
 impl Reporter {
-    /// There is none if no file was asked for. With `guards_signals`, the files are also written
-    /// before a signal ends the program.
+    /// Starts the thread, or returns `None` if no file was asked for. With `guards_signals`, the
+    /// files are also written before a signal ends the program.
     pub fn start(model: &Arc<Model>, guards_signals: bool) -> Result<Option<Self>, String> {
         let settings = &model.settings;
         if [&settings.stats, &settings.state, &settings.record].iter().all(|path| path.is_none()) {
@@ -129,7 +130,8 @@ impl Files {
         }
     }
 
-    /// The model goes on if a file cannot be written. That is said once, and tried again later.
+    /// Returns whether the file was written. A failure does not stop the model: it is reported
+    /// once, and the write is retried later.
     fn write(&mut self, path: &Path, bytes: io::Result<Vec<u8>>) -> bool {
         let outcome = bytes.and_then(|bytes| write_atomically(path, &bytes));
         if let Err(error) = &outcome

@@ -1,4 +1,4 @@
-//! What the user asked for. `moeplace.llama.plugin` writes these variables.
+//! The plug-in's settings, from the `MOEPLACE_LLAMA_*` variables that `moeplace.llama.plugin` sets.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use moeplace_core::placement::PolicyKind;
 pub struct Settings {
     /// A cap on all of the model's weights in host memory.
     pub memory: Option<u64>,
-    /// What the planner goes by, if there is no cap.
+    /// The host's free memory, from which the planner sizes the cache if there is no cap.
     pub free_bytes: Option<u64>,
     pub policy: PolicyKind,
     pub looks_ahead: bool,
@@ -22,7 +22,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// From a way to look up `variables` by name.
+    /// Reads the settings through `variables`, which looks a variable up by name.
     pub fn read(variables: impl Fn(&str) -> Option<OsString>) -> Result<Self, String> {
         let get = |name: &str| variables(&format!("MOEPLACE_LLAMA_{name}"));
         let text = |name| get(name).map(|value| value.to_string_lossy().into_owned());

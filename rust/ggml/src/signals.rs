@@ -1,8 +1,10 @@
-//! What must happen before the program ends: its files are saved, and a crash gets its cause.
+//! Signal and exit handlers, which save the model's files before the program ends and explain a bus
+//! error.
 //!
-//! Some of llama.cpp's programs answer Ctrl-C with `_exit`, and others do not answer it. So a handler
-//! is kept in front of theirs. It must not wait, as its thread may hold a lock that saving needs. So it
-//! only asks the reporter threads to save. They then send the signal again, and that one is passed on.
+//! Some of llama.cpp's programs handle Ctrl-C with `_exit`, and others do not handle it. So our
+//! handler is installed in front of theirs. It must not block, as the interrupted thread may hold a
+//! lock that saving needs. It therefore only asks the reporter threads to save. When they are done
+//! they send the signal again, and our handler passes that one on.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
@@ -17,32 +19,37 @@ use moeplace_core::fork::Process;
 
 use crate::model::Mapping;
 
-const ENDING: [c_int; 3] = [SIGINT, SIGTERM, SIGHUP];
-/// The wait for a save is at most this many milliseconds: the thread that waits may hold its lock.
-const PATIENCE: u32 = 5000;
+const TERMINATING_SIGNALS: [c_int; 3] = [SIGINT, SIGTERM, SIGHUP];
+/// The longest wait for a save. It is bounded because the waiting thread may hold a lock that
+/// saving needs.
+const SAVE_TIMEOUT_MS: u32 = 5000;
 
-/// By signal: the program's own action. Those that are replaced are leaked, as a handler may read them.
-static THEIRS: [AtomicPtr<libc::sigaction>; 32] = [const { AtomicPtr::new(null_mut()) }; 32];
-/// How many savers there are, how often they have been asked, and how many have answered since.
+/// By signal: the program's own action. Replaced entries are leaked, as a handler may still read
+/// them.
+static PROGRAM_ACTIONS: [AtomicPtr<libc::sigaction>; 32] =
+    [const { AtomicPtr::new(null_mut()) }; 32];
+/// The number of savers, of save requests, and of savers that have finished the latest request.
 static SAVERS: AtomicUsize = AtomicUsize::new(0);
 static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 static ANSWERS: AtomicUsize = AtomicUsize::new(0);
-/// The signal that is held back until all have answered, or 0; and whether the next one is that.
+/// The signal that is held back until all savers have finished, or 0; and whether the next signal
+/// to arrive is that one, sent again.
 static HELD: AtomicI32 = AtomicI32::new(0);
 static IS_RELEASED: AtomicBool = AtomicBool::new(false);
 static SAVING_PROCESS: std::sync::OnceLock<Process> = std::sync::OnceLock::new();
-/// The latest model's files: where each is mapped, and what to say if it is cut. Leaked likewise.
+/// The latest model's files: each one's address range, and the message to print if it is truncated.
+/// Replaced lists are leaked, as a handler may still read them.
 static MAPPED: AtomicPtr<Vec<(Range<usize>, String)>> = AtomicPtr::new(null_mut());
 
 type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// A thread that saves files when the program exits.
+/// The registration of a thread that saves files when the program exits.
 pub struct Saver {
     guards_signals: bool,
     answered: AtomicUsize,
 }
 
-/// Dropping it says that the files are saved.
+/// A pending request to save. Dropping it reports that the files are saved.
 pub struct Request;
 
 impl Saver {
@@ -55,14 +62,15 @@ impl Saver {
         Self { guards_signals, answered: AtomicUsize::new(REQUESTS.load(SeqCst)) }
     }
 
-    /// Keeps the program's handlers off the calling thread, where an `exit` would wait for itself.
+    /// Blocks the terminating signals on the calling thread. If the program's handler called `exit`
+    /// here, this thread would wait for itself.
     pub fn take_this_thread(&self) {
         if self.guards_signals {
             // SAFETY: the set is initialised by `sigemptyset`, and the mask is this thread's own.
             unsafe {
                 let mut set = std::mem::zeroed();
                 libc::sigemptyset(&raw mut set);
-                for signal in ENDING {
+                for signal in TERMINATING_SIGNALS {
                     libc::sigaddset(&raw mut set, signal);
                 }
                 libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, null_mut());
@@ -70,10 +78,11 @@ impl Saver {
         }
     }
 
-    /// To be called often, as the program may install its own handlers at any time.
+    /// Returns a request if a save is due. Call it often: it also reinstalls our handlers, as the
+    /// program may install its own at any time.
     pub fn request(&self) -> Option<Request> {
-        for signal in ENDING.into_iter().filter(|_| self.guards_signals) {
-            go_in_front(signal, save_first);
+        for signal in TERMINATING_SIGNALS.into_iter().filter(|_| self.guards_signals) {
+            chain_handler(signal, save_first);
         }
         let requests = REQUESTS.load(SeqCst);
         (self.answered.swap(requests, SeqCst) != requests).then(|| Request)
@@ -94,7 +103,8 @@ impl Drop for Request {
     }
 }
 
-/// Reading a mapped file past its new end is a bus error, which would not name the file.
+/// Installs a `SIGBUS` handler that names the file. Reading a mapped file that was truncated raises
+/// that signal, which by itself gives no cause.
 pub fn explain_cut_files(mappings: &[Mapping]) {
     let message = |Mapping { path, addresses }: &Mapping| {
         let line = format!(
@@ -104,17 +114,17 @@ pub fn explain_cut_files(mappings: &[Mapping]) {
         (addresses.clone(), line)
     };
     MAPPED.store(Box::into_raw(Box::new(mappings.iter().map(message).collect())), SeqCst);
-    go_in_front(SIGBUS, explain);
+    chain_handler(SIGBUS, explain);
 }
 
-/// Makes `handler` the action for a `signal` that is not ignored, and keeps the program's.
-fn go_in_front(signal: c_int, handler: Handler) {
+/// Installs `handler` for a `signal` that is not ignored, and remembers the program's own action.
+fn chain_handler(signal: c_int, handler: Handler) {
     // SAFETY: zeros are a valid action, and the handlers do only what a handler may.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, null(), &raw mut action);
         if ![SIG_IGN, handler as usize].contains(&action.sa_sigaction) {
-            THEIRS[signal as usize].store(Box::into_raw(Box::new(action)), SeqCst);
+            PROGRAM_ACTIONS[signal as usize].store(Box::into_raw(Box::new(action)), SeqCst);
             // A program without a handler does not expect its calls to be interrupted.
             if action.sa_sigaction == SIG_DFL {
                 action.sa_flags |= libc::SA_RESTART;
@@ -128,12 +138,12 @@ fn go_in_front(signal: c_int, handler: Handler) {
 
 /// Returns false in a forked child, which has no savers.
 fn ask_savers() -> bool {
-    let are_here = SAVING_PROCESS.get().is_some_and(|process| process.is_current());
-    if are_here {
+    let is_saving_process = SAVING_PROCESS.get().is_some_and(|process| process.is_current());
+    if is_saving_process {
         ANSWERS.store(0, SeqCst);
         REQUESTS.fetch_add(1, SeqCst);
     }
-    are_here
+    is_saving_process
 }
 
 fn is_saved() -> bool {
@@ -142,7 +152,7 @@ fn is_saved() -> bool {
 
 extern "C" fn wait_for_savers() {
     if ask_savers() {
-        for _ in (0..PATIENCE).take_while(|_| !is_saved()) {
+        for _ in (0..SAVE_TIMEOUT_MS).take_while(|_| !is_saved()) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
@@ -169,7 +179,7 @@ unsafe extern "C" fn save_first(signal: c_int, info: *mut siginfo_t, context: *m
 }
 
 unsafe extern "C" fn explain(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    /// Every thread that computes meets the same fault.
+    /// Every compute thread hits the same fault, but only the first prints the message.
     static IS_EXPLAINED: AtomicBool = AtomicBool::new(false);
     // SAFETY: a bus error comes with its address, and `MAPPED` was set before this handler was.
     unsafe {
@@ -178,7 +188,7 @@ unsafe extern "C" fn explain(signal: c_int, info: *mut siginfo_t, context: *mut 
             (*MAPPED.load(SeqCst)).iter().find(|(mapped, _)| mapped.contains(&address))
         {
             if IS_EXPLAINED.swap(true, SeqCst) {
-                std::thread::sleep(Duration::from_millis(PATIENCE.into()));
+                std::thread::sleep(Duration::from_millis(SAVE_TIMEOUT_MS.into()));
             } else {
                 libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
                 wait_for_savers();
@@ -189,12 +199,12 @@ unsafe extern "C" fn explain(signal: c_int, info: *mut siginfo_t, context: *mut 
 }
 
 /// # Safety
-/// It must be called from the handler that [`go_in_front`] installed, with its arguments.
+/// It must be called from the handler that [`chain_handler`] installed, with its arguments.
 unsafe fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the action was stored before the handler was installed, and its flags say which kind
     // of function it has. A signal that is raised again is delivered when this handler returns.
     unsafe {
-        let theirs = &*THEIRS[signal as usize].load(SeqCst);
+        let theirs = &*PROGRAM_ACTIONS[signal as usize].load(SeqCst);
         if theirs.sa_sigaction == SIG_DFL {
             libc::signal(signal, SIG_DFL);
             libc::raise(signal);

@@ -1,4 +1,4 @@
-//! Telling prompts from decoding, and putting the layers' calls together into steps.
+//! Tells prefill from decode, and groups the layers' calls into steps.
 //!
 //! ggml's graph does not say which tokens are which. But llama.cpp drops the tokens that need no
 //! logits before its last layer, and in decoding they all need them.
@@ -22,9 +22,9 @@ pub struct Steps {
 struct Step {
     latest_layer: usize,
     tokens: usize,
-    /// Whether a layer has had fewer tokens than the first.
+    /// Whether some layer had fewer tokens than the step's first layer.
     has_narrowed: bool,
-    /// What was assumed at its first layer.
+    /// Whether the step was assumed to be a prompt at its first layer.
     is_prompt: bool,
     routing: Vec<Vec<i32>>,
 }
@@ -34,8 +34,8 @@ impl Steps {
         Self { last_layer, layers, keeps_routing, step: None, batch: 1 }
     }
 
-    /// Takes in a layer's `ids` for some `tokens`. Says whether to treat them as a prompt's, and
-    /// returns the step if this ends it and it is to be recorded.
+    /// Records a layer's expert `ids` for `tokens` tokens. Returns whether to treat them as
+    /// prefill, and the whole step if this layer ends it and routing is being recorded.
     pub fn observe(&mut self, layer: usize, tokens: usize, ids: &[i32]) -> (bool, Option<Pass>) {
         let earlier =
             self.step.take().filter(|step| step.latest_layer < layer && tokens <= step.tokens);
