@@ -1,4 +1,4 @@
-//! Python values to plain ones, with errors that name the argument and the value.
+//! Converts Python arguments to Rust values, with errors that name the argument and its value.
 
 use std::fmt::Display;
 
@@ -29,7 +29,7 @@ pub fn value_error(error: impl Display) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
-/// Any integer but a bool; `None` if it does not fit in `T`.
+/// Reads any integer but a bool. Returns `None` if it does not fit in `T`.
 #[inline(always)]
 pub fn integer<'py, T>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Option<T>>
 where
@@ -102,7 +102,8 @@ fn is_sequence(value: &Bound<'_, PyAny>) -> bool {
         || value.is_instance_of::<PyRange>()
 }
 
-/// Left to choose a dtype, numpy would take `[1, True]` for integers, and `[]` for floats.
+/// Converts a list, tuple or range item by item. If numpy chose the dtype, it would accept `[1,
+/// True]` as integers, and take `[]` for floats.
 fn sequence_of_integers<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     let read = |items: &Bound<'py, PyAny>| {
         let number = |item: PyResult<Bound<'py, PyAny>>| {
@@ -192,7 +193,8 @@ pub fn as_array<'py>(
     Ok(array.cast_into()?)
 }
 
-/// Memory to write to, as an array. A copy would take the bytes that were meant for the caller.
+/// Views a writable argument as an array. Values that numpy would copy are refused, as the caller
+/// would never see what is written to the copy.
 pub fn shared_array<'py>(name: &str, value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
     let array = as_array(name, value, None)?;
     if !array.is(value) && array.getattr("base")?.is_none() {

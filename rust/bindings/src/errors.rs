@@ -1,4 +1,4 @@
-//! The core's errors as Python's.
+//! Maps the core's errors to Python exceptions.
 
 use std::io;
 use std::path::Path;
@@ -23,7 +23,7 @@ pyo3::create_exception!(
     moeplace._native,
     DenseModelError,
     CheckpointError,
-    "A model is sound, but has no routed experts."
+    "The checkpoint is valid, but its model has no routed experts."
 );
 
 #[cold]
@@ -68,7 +68,7 @@ pub fn not_served(error: CacheError) -> PyErr {
     }
 }
 
-/// For a saved pool at `path`.
+/// The exception for a saved pool at `path` that cannot be loaded.
 pub fn unreadable(error: FileError, path: &Path) -> PyErr {
     match error {
         FileError::Io(error) => os_error(&error, path),

@@ -1,4 +1,4 @@
-//! Pickling for frozen counts, so that they can come back from other processes.
+//! Pickling for the immutable statistics classes, so that worker processes can return them.
 
 use pyo3::PyTypeInfo;
 use pyo3::prelude::*;
@@ -10,7 +10,7 @@ use crate::arguments::value_error;
 /// What `__reduce__` returns.
 pub type Reduced<'py> = (Bound<'py, PyAny>, (String,));
 
-/// A call of the class `T`'s static method `_restore`, with the JSON of `value`.
+/// Builds a `__reduce__` result that calls the static method `T._restore` with `value` as JSON.
 pub fn reduced<'py, T: PyTypeInfo>(
     py: Python<'py>,
     value: &impl Serialize,

@@ -1,4 +1,4 @@
-//! `simulate`'s loop and its result.
+//! Trace replay: the loop behind `moeplace.simulate`, and `SimulationResult`.
 
 mod table;
 
@@ -23,7 +23,7 @@ use crate::placement::ExpertPool;
 
 /// The time between two checks for Ctrl-C.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(30);
-/// How much is replayed between two readings of the clock.
+/// How many expert ids are replayed between two readings of the clock.
 const IDS_AT_ONCE: usize = 1 << 12;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -34,21 +34,23 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(run_replay, module)?)
 }
 
-/// What a replay counted after its warm-up, summed over layers. All figures but those of prompts
-/// are of decode steps. A miss is a load or an unplaced expert.
+/// The result of replaying a trace: counts after the warm-up, summed over layers.
+///
+/// The `prompt` fields count steps with no decode token; all other fields count decode steps. A
+/// miss is an expert that was loaded or left unplaced.
 #[pyclass(module = "moeplace", frozen, eq)]
 #[derive(PartialEq)]
 pub struct SimulationResult(ReplayResult);
 
 #[pymethods]
 impl SimulationResult {
-    /// Decode tokens.
+    /// The number of decode tokens.
     #[getter]
     fn tokens(&self) -> u64 {
         self.0.tokens
     }
 
-    /// Routed experts that had a slot.
+    /// Routed experts that were already in a slot.
     #[getter]
     fn hits(&self) -> u64 {
         self.0.hits
@@ -72,25 +74,25 @@ impl SimulationResult {
         self.0.cold_loads
     }
 
-    /// Decode steps.
+    /// The number of decode steps.
     #[getter]
     fn steps(&self) -> u64 {
         self.0.steps
     }
 
-    /// Half of the decode steps had at most this many misses.
+    /// The median number of misses in a decode step.
     #[getter]
     fn median_step_misses(&self) -> u64 {
         self.0.median_step_misses
     }
 
-    /// 99% of the decode steps had at most this many misses.
+    /// The 99th percentile of the number of misses in a decode step.
     #[getter]
     fn p99_step_misses(&self) -> u64 {
         self.0.p99_step_misses
     }
 
-    /// Prompts that ran in steps with no decode token.
+    /// The number of prompts that ran in steps with no decode token.
     #[getter]
     fn prompts(&self) -> u64 {
         self.0.prompts
@@ -114,13 +116,13 @@ impl SimulationResult {
         self.0.lower_misses
     }
 
-    /// Loads for each decode token.
+    /// Loads per decode token.
     #[getter]
     fn loads_per_token(&self) -> f64 {
         self.0.loads_per_token()
     }
 
-    /// Loads and unplaced experts for each decode token. Rank policies by this.
+    /// Loads and unplaced experts per decode token. This is the figure to compare policies by.
     #[getter]
     fn misses_per_token(&self) -> f64 {
         self.0.misses_per_token()
@@ -138,7 +140,8 @@ impl SimulationResult {
         self.0.stall_free_tokens()
     }
 
-    /// The tokens, hits, loads and unplaced experts, and their four rates, by name.
+    /// Returns a dict of `tokens`, `hits`, `loads`, `unplaced`, `loads_per_token`,
+    /// `misses_per_token`, `hit_rate` and `stall_free_tokens`.
     fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let ReplayResult { tokens, hits, loads, unplaced, .. } = self.0;
         let counts = [("tokens", tokens), ("hits", hits), ("loads", loads), ("unplaced", unplaced)];
@@ -168,7 +171,8 @@ impl SimulationResult {
     }
 }
 
-/// An int32 copy of `experts`, in which every id is below `num_experts` or is -1.
+/// Returns an int32 copy of `experts`, after checking that every id is below `num_experts` or is
+/// -1.
 #[pyfunction]
 fn checked_ids<'py>(
     experts: &Bound<'py, PyAny>,
@@ -188,7 +192,8 @@ fn checked_ids<'py>(
     Ok(arrays::new_with(py, experts.shape(), copy)?.0)
 }
 
-/// Each token's old position, new step and new request, when `concurrency` requests run at a time.
+/// Batches a trace's requests, `concurrency` at a time. Returns three arrays: each token's index in
+/// the original trace, its new step and its new request.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
 fn interleave<'py>(
@@ -203,7 +208,8 @@ fn interleave<'py>(
     Ok([batches.token, batches.step, batches.request].map(|values| values.into_pyarray(py)))
 }
 
-/// If `keywords` name a policy that pools do not have, returns it and puts `lru` in its place.
+/// If `keywords` name a replay-only baseline policy, returns it, and substitutes `lru` so that the
+/// keywords are valid for a pool.
 fn take_baseline(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Baseline>> {
     let Some(policy) = keywords.get_item("policy")? else { return Ok(None) };
     let name = policy.str()?.to_string();
@@ -217,8 +223,10 @@ fn take_baseline(keywords: &Bound<'_, PyDict>) -> PyResult<Option<Baseline>> {
     })
 }
 
-/// Replays a trace's arrays through a new pool that is made from `keywords`. It calls `pause` now
-/// and then, which may raise to stop it: signals reach only the main thread.
+/// Replays a trace's arrays through a new pool that is built from `keywords`.
+///
+/// `pause` is called periodically and may raise to stop the replay. Worker threads need this, as
+/// signals reach only the main thread.
 #[pyfunction(name = "replay")]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts borrows by value")]
 fn run_replay(
@@ -248,7 +256,7 @@ fn run_replay(
     let lower_slots: Option<usize> =
         keywords.call_method1("pop", ("_lower_slots", py.None()))?.extract()?;
     let warmup: u64 = keywords.call_method1("pop", ("warmup", 0))?.extract()?;
-    // Going through the class leaves one reader of its keywords.
+    // Building an `ExpertPool` validates the keywords with the same code as its constructor.
     let model = py.get_type::<ExpertPool>().call((layers, num_experts), Some(&keywords))?;
     let settings = model.cast::<ExpertPool>()?.get().lock(py).pool.settings().clone();
     drop(model);

@@ -1,4 +1,4 @@
-//! Files.
+//! File helpers: decoding text, writing atomically, and saving and loading pools.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(write_atomically, module)?)
 }
 
-/// The text of a file's bytes, the name of its encoding, and whether any bytes had to be replaced.
+/// Decodes a file's bytes. Returns the text, the encoding's name, and whether invalid bytes were
+/// replaced.
 #[pyfunction]
 fn decode_text<'py>(
     py: Python<'py>,
@@ -26,7 +27,7 @@ fn decode_text<'py>(
     Ok((PyString::from_bytes(py, text.as_bytes())?, encoding.name(), is_damaged))
 }
 
-/// Makes `path` hold `data`, once that is whole and on disk.
+/// Writes `data` to `path` atomically: the file is replaced only once all of it is on disk.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
 pub fn write_atomically(py: Python<'_>, path: PathBuf, data: &[u8]) -> PyResult<()> {

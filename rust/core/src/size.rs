@@ -1,16 +1,17 @@
-//! Numbers of bytes, for people.
+//! Formatting byte counts for people.
 
 use std::fmt;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
 
-/// Shows itself in binary units, to four digits.
+/// A number of bytes, displayed in binary units to four digits.
 #[derive(Clone, Copy, Debug)]
 pub struct Size(pub u64);
 
 impl Size {
-    /// A size to paste into a command: at least this one, and within 1% of it if it is large.
+    /// The size as a command-line argument. It is rounded up, by at most 1% if it is 100 KiB or
+    /// more.
     pub fn typed(self) -> String {
         let (unit, name) = if self.0 >= 100 << 20 { (1 << 20, "MiB") } else { (1 << 10, "KiB") };
         format!("{}{name}", self.0.div_ceil(unit))
@@ -27,7 +28,7 @@ impl fmt::Display for Size {
     }
 }
 
-/// The message for a size called `name` that is below the `least` that works.
+/// The error message for a size argument `name` that is below `least`, the minimum that works.
 pub fn too_small(name: &str, least: u64) -> String {
     format!("{name} is too small: the least that works is {least} bytes ({})", Size(least).typed())
 }

@@ -1,4 +1,4 @@
-//! The caller's buffers, for writing without the GIL.
+//! Output buffers that the caller provides, which Rust writes to without holding the GIL.
 
 use std::ptr::NonNull;
 use std::slice;
@@ -45,7 +45,7 @@ impl SlotBuffer {
         }
     }
 
-    /// An array `[bytes]`, as one slot.
+    /// Wraps a one-dimensional array of `bytes` bytes as a single slot.
     pub fn flat(array: Bound<'_, PyUntypedArray>, bytes: usize) -> PyResult<Self> {
         if array.shape() != [bytes] {
             let message = format!("out must have shape [{bytes}], got {:?}", array.shape());
@@ -54,7 +54,7 @@ impl SlotBuffer {
         Self::new(array.into_any().get_item(None::<()>)?.cast_into()?, bytes)
     }
 
-    /// All slots.
+    /// The bytes of all slots.
     ///
     /// # Safety
     /// Nothing else may use the array while the slice is in use.
@@ -82,7 +82,7 @@ impl SlotBuffer {
     }
 }
 
-/// An array of any type, as memory for a cache, and its size.
+/// Lends an array of any numeric dtype to a cache as slot memory. Also returns its size in bytes.
 pub fn lend(name: &str, array: Bound<'_, PyUntypedArray>) -> PyResult<(Buffer, usize)> {
     if !is_writeable_block(&array) {
         return Err(PyValueError::new_err(format!("{name} must be writeable and C-contiguous")));

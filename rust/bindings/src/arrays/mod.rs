@@ -1,7 +1,7 @@
-//! Access to numpy's memory.
+//! Direct access to the memory of numpy arrays.
 //!
-//! rust-numpy's checked borrows cost more than a whole decode call, and its constructors panic when
-//! memory runs out.
+//! This module replaces parts of rust-numpy, whose checked borrows cost more than a whole decode
+//! call, and whose constructors panic when memory runs out.
 
 mod buffer;
 mod raw;

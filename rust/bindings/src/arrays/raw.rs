@@ -10,7 +10,7 @@ use numpy::npyffi::{
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-/// A copy of some of an array's C struct. Python code may make it stale.
+/// A copy of some fields of an array's C struct. Running Python code may make it stale.
 #[derive(Clone, Copy)]
 pub struct Header {
     pub data: *mut u8,
@@ -31,17 +31,17 @@ pub fn header(array: &Bound<'_, PyUntypedArray>) -> Header {
     }
 }
 
-/// Memory for an array to be over.
+/// Existing memory that an array will view without owning it.
 #[derive(Clone, Copy)]
 pub struct Lent<'a> {
     pub data: *const u8,
-    /// One for each dimension; by default, those of C order.
+    /// One stride per dimension, in bytes. `None` means C order.
     pub strides: Option<&'a [usize]>,
     pub is_writeable: bool,
 }
 
-/// An array over `lent` memory; or without any, a writeable one in C order that owns uninitialised
-/// items.
+/// Creates an array that views `lent` memory. With `None`, creates a writeable array in C order
+/// that owns its items, which are uninitialised.
 ///
 /// # Safety
 /// Lent memory must hold every item for as long as the array lives.

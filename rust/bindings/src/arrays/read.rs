@@ -17,7 +17,7 @@ pub fn is_plain_integers(array: &Bound<'_, PyUntypedArray>) -> bool {
     integer_type(array).is_some()
 }
 
-/// Lends `read` the items of an array of plain integers.
+/// Calls `read` with the items of an array that passes [`is_plain_integers`], without copying them.
 ///
 /// # Safety
 /// `read` must not run Python code or release the GIL, as either could let the array be resized.

@@ -1,4 +1,4 @@
-//! Arrays over mapped files, and over a cache's slots.
+//! numpy views of memory-mapped files and of a cache's slots.
 
 use std::sync::Arc;
 
@@ -11,7 +11,8 @@ use pyo3::prelude::*;
 
 use super::raw::{Lent, new_array};
 
-/// The base of views: it keeps a file mapped. It lends no buffer, so no view can be made writeable.
+/// The `base` object of a file's views, which keeps the file mapped. It does not implement the
+/// buffer protocol, so numpy refuses to make a view writeable.
 #[pyclass(module = "moeplace._native", frozen)]
 pub struct MappedFile(pub Arc<Mmap>);
 
@@ -30,7 +31,8 @@ pub fn view<'py>(
     unsafe { over(file.clone().into_any(), dtype, shape, lent) }
 }
 
-/// The base of views of slots. Like [`MappedFile`], it lends no buffer.
+/// The `base` object of views of slots. Like [`MappedFile`], it does not implement the buffer
+/// protocol.
 #[pyclass(module = "moeplace._native", frozen)]
 struct SlotMemory(#[allow(dead_code, reason = "it is only kept alive")] Arc<Memory>);
 

@@ -15,8 +15,9 @@ use super::raw::{header, new_array};
 
 type Array<'py> = Bound<'py, PyUntypedArray>;
 
-/// Sets up what rust-numpy and this file would at their first use. That releases the GIL, which must
-/// not happen in the middle of a call, and panics if numpy is missing.
+/// Runs the lazy initialisation of rust-numpy and of this module at import time. That
+/// initialisation releases the GIL, which must not happen in the middle of a call, and panics if
+/// numpy is missing.
 pub fn prepare(py: Python<'_>) -> PyResult<()> {
     py.import("numpy")?;
     let array = new_from(py, &[1], &[0])?;
@@ -24,7 +25,7 @@ pub fn prepare(py: Python<'_>) -> PyResult<()> {
     Ok(())
 }
 
-/// A new array of zeros, after `fill` has written to it.
+/// Creates a zeroed array and lets `fill` write to it. Returns the array and `fill`'s result.
 pub fn new_with<'py, R>(
     py: Python<'py>,
     shape: &[usize],
@@ -52,8 +53,9 @@ pub fn new_from<'py>(py: Python<'py>, shape: &[usize], items: &[i32]) -> PyResul
     Ok(new_with(py, shape, copy)?.0)
 }
 
-/// Makes `array` what [`new_from`] would return, and says whether it could. It can if nothing else
-/// refers to the array, not even a view or a weak reference, and only its items differ.
+/// Reuses `array` in place of calling [`new_from`], and returns whether it could. It can if nothing
+/// else refers to the array, not even a view or a weak reference, and its shape, dtype and flags
+/// are those of a new one.
 #[inline(always)]
 pub fn overwrite(array: &Array<'_>, shape: &[usize], items: &[i32]) -> bool {
     const NEW: c_int =

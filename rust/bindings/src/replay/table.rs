@@ -1,4 +1,4 @@
-//! Traces that come as tables of text.
+//! Reads routing traces from CSV tables.
 
 use moeplace_core::replay::{self, Table, TableError, TableOptions};
 use numpy::IntoPyArray;
@@ -11,15 +11,16 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(read_table, module)?)
 }
 
-/// The positions of the `names` that `read_table` knows, or None unless they have a layer and experts.
+/// Returns the positions of the column `names` that `read_table` recognises, or `None` unless they
+/// include a layer column and expert columns.
 #[pyfunction]
 #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
 fn known_columns(names: Vec<String>) -> Option<Vec<usize>> {
     replay::known_columns(&names.iter().map(String::as_str).collect::<Vec<_>>())
 }
 
-/// The routing in a CSV file's bytes, or None if it has no header. A file that can be read only
-/// with its top-k raises `needs_top_k(cause, "top_k")`.
+/// Parses the routing in a CSV file's bytes. Returns `None` if the file has no header. If the file
+/// cannot be read without knowing the top-k, raises `needs_top_k(cause, "top_k")`.
 #[pyfunction]
 fn read_table<'py>(
     data: &[u8],

@@ -1,7 +1,8 @@
-//! Finds the routed experts among a checkpoint's tensors, by the shape of their layout.
+//! Finds the routed experts among a checkpoint's tensors, from the tensors' names and shapes.
 //!
-//! A layer holds them in one of two ways: *numbered*, with tensors for each expert whose names have
-//! a second number, or *stacked*, with tensors of rank 3 or more whose first axis is the expert.
+//! A layer stores its experts in one of two ways. *Numbered* experts each have their own tensors,
+//! whose names hold the expert's number after the layer's. *Stacked* experts share tensors of rank
+//! 3 or more, whose first axis is the expert.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,22 +14,23 @@ use crate::placement::MAX_EXPERTS;
 /// One weight, scale or bias of each expert in a layer.
 #[derive(Debug)]
 pub struct Part {
-    /// The end of its name on disk, without a layer's or an expert's number.
+    /// The end of the tensor's name, without the layer's or the expert's number.
     pub name: String,
     /// How its values are stored.
     pub encoding: Encoding,
     /// One expert's shape.
     pub shape: Vec<usize>,
-    /// Where it is in a slot.
+    /// The part's byte offset within a slot.
     pub offset: u64,
     /// One expert's size.
     pub bytes: u64,
-    /// Whether it was asked to follow the part before it with no gap but its alignment.
+    /// Whether the caller asked for this part to directly follow the previous one, with no padding
+    /// beyond its alignment.
     pub(crate) is_joined: bool,
     source: Source,
 }
 
-/// Indices of tensors.
+/// The tensors that hold a part, as indices into the checkpoint's tensor list.
 #[derive(Debug)]
 enum Source {
     Numbered(Vec<usize>),
@@ -53,17 +55,18 @@ pub(super) struct Experts {
     pub count: usize,
     /// By the model's own layer number: the parts, in order of name.
     pub layers: BTreeMap<usize, Vec<Part>>,
-    /// For layers of any kind but MTP: the size of all their tensors.
+    /// The total tensor size of each layer, dense or MoE. MTP layers and lookup tables are left
+    /// out.
     pub layer_totals: BTreeMap<usize, u64>,
     pub mtp: Mtp,
 }
 
-/// The multi-token prediction layers.
+/// The multi-token prediction (MTP) layers.
 pub(super) struct Mtp {
     pub layers: usize,
     /// The size of all their tensors.
     pub bytes: u64,
-    /// For each that has routed experts: the size of one.
+    /// The size of one expert, for each MTP layer that has routed experts.
     pub expert_bytes: Vec<u64>,
 }
 
@@ -110,7 +113,7 @@ impl Experts {
             fail!("it claims an absurd {count} experts in a layer");
         }
         let (mut layers, mut layer_totals) = (BTreeMap::new(), BTreeMap::new());
-        let (is_lookup, mut misfit) = (lookup_test(tensors), None);
+        let (is_lookup, mut misfit) = (lookup_table_filter(tensors), None);
         for (number, layer) in main {
             let own = layer.iter().map(|&(index, _)| &tensors[index]);
             layer_totals.insert(number, total(own.filter(|tensor| !is_lookup(tensor))));
@@ -141,7 +144,8 @@ impl Mtp {
         let own = tensors.iter().enumerate();
         let own =
             own.filter(|(index, tensor)| inside.contains(index) || naming::is_mtp(&tensor.name));
-        // Experts that are unlike the model's own count as any other weights.
+        // An MTP layer whose experts do not match the main model's count is sized as non-expert
+        // weights.
         let experts = layers.iter().filter_map(|layer| parts(tensors, layer, count).ok());
         Self {
             layers: layers.len(),
@@ -151,13 +155,13 @@ impl Mtp {
     }
 }
 
-/// The parts of a layer's experts; none, if it is dense.
+/// The parts of a layer's experts. Empty if the layer is dense.
 fn parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<Vec<Part>, Fault> {
     let numbered = numbered_parts(tensors, layer, count)?;
     if numbered.is_empty() { stacked_parts(tensors, layer, count) } else { Ok(numbered) }
 }
 
-/// A matrix among a layer's experts that is none of their `parts`.
+/// Finds a matrix that is named like an expert weight but belongs to none of the layer's `parts`.
 fn left_over<'a>(tensors: &'a [Tensor], layer: &Layer<'_>, parts: &[Part]) -> Option<&'a Tensor> {
     let is_numbered = parts.iter().any(|part| !part.is_stacked());
     let is_left = |&&(index, name): &&(usize, &str)| {
@@ -174,15 +178,16 @@ fn left_over<'a>(tensors: &'a [Tensor], layer: &Layer<'_>, parts: &[Part]) -> Op
     layer.iter().find(is_left).map(|&(index, _)| &tensors[index])
 }
 
-/// What tells the lookup tables among `tensors`. A table may be stored in many pieces.
-pub(super) fn lookup_test(tensors: &[Tensor]) -> impl Fn(&Tensor) -> bool + use<> {
+/// Returns a predicate for the large lookup tables among `tensors`. Their sizes are summed, as one
+/// table may be split into many tensors.
+pub(super) fn lookup_table_filter(tensors: &[Tensor]) -> impl Fn(&Tensor) -> bool + use<> {
     let is_table =
         |tensor: &Tensor| naming::is_table(&tensor.name) && !naming::is_mtp(&tensor.name);
     let are_large = total(tensors.iter().filter(|tensor| is_table(tensor))) > MIN_LOOKUP_BYTES;
     move |tensor| are_large && is_table(tensor)
 }
 
-/// How many experts a layer seems to have, where no configuration says.
+/// Infers a layer's number of experts from its tensors, for when no configuration gives it.
 fn apparent_count(tensors: &[Tensor], layer: &Layer<'_>) -> usize {
     let routed =
         layer.iter().filter(|(_, name)| naming::is_moe(name) && !naming::is_not_routed(name));
@@ -259,8 +264,9 @@ fn stacked_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result<
         }
     }
     let belongs = |&&(index, name): &&(usize, &str)| {
-        let is_kin = |stem: &&str| name.starts_with(stem) || naming::within_experts(name).is_some();
-        tensors[index].shape.first() == Some(&count) && stems.iter().any(is_kin)
+        let is_related =
+            |stem: &&str| name.starts_with(stem) || naming::within_experts(name).is_some();
+        tensors[index].shape.first() == Some(&count) && stems.iter().any(is_related)
     };
     let part = |&(index, name): &(usize, &str)| {
         let Tensor { encoding, shape, bytes, .. } = &tensors[index];

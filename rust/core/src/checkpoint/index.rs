@@ -99,7 +99,7 @@ impl Checkpoint {
     /// The model's lookup tables: very large embeddings of which a token reads a few rows, so they
     /// are better left on disk.
     pub fn lookup_tables(&self) -> impl Iterator<Item = &Tensor> {
-        let is_lookup = experts::lookup_test(&self.tensors);
+        let is_lookup = experts::lookup_table_filter(&self.tensors);
         self.tensors.iter().filter(move |tensor| is_lookup(tensor))
     }
 

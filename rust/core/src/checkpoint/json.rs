@@ -1,4 +1,5 @@
-//! A checkpoint's JSON files, as people save them.
+//! Reads a checkpoint's JSON files, tolerating byte order marks and the non-standard numbers that
+//! Python writes.
 
 use std::io::Read;
 use std::path::Path;
@@ -20,12 +21,13 @@ pub(super) fn parse_bytes<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault>
     parse(&text(bytes)?)
 }
 
-/// The configuration at `path`, with what a quantiser has left beside it.
+/// Reads the configuration at `path`, and merges in any quantisation files beside it.
 pub(super) fn read_config(path: &Path) -> Result<Value, CheckpointError> {
     config_from(path, |file| (file == path || file.exists()).then(|| bytes(file)).transpose())
 }
 
-/// The same, through a function that gives a file's bytes, or `None` if it is absent.
+/// Like [`read_config`], but reads through `bytes`, which returns a file's contents or `None` if it
+/// is absent.
 pub(super) fn config_from(
     path: &Path,
     bytes: impl Fn(&Path) -> Result<Option<Vec<u8>>, Fault>,
@@ -43,7 +45,8 @@ pub(super) fn config_from(
 }
 
 fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
-    // Python writes these words, which JSON lacks. No key that is read here can hold one.
+    // Python's `json` writes these words, which are not valid JSON. None of the keys that are used
+    // here can hold one.
     let words = ["-Infinity", "Infinity", "NaN"];
     parse(&words.iter().fold(text(bytes)?, |text, word| text.replace(word, "null")))
 }

@@ -39,7 +39,7 @@ pub(super) fn measure(
     let size_of = |is_one: &dyn Fn(&str) -> bool| {
         experts::total(tensors.iter().filter(|tensor| is_one(&tensor.name)))
     };
-    let is_lookup = experts::lookup_test(tensors);
+    let is_lookup = experts::lookup_table_filter(tensors);
     let lookup_bytes = experts::total(tensors.iter().filter(|tensor| is_lookup(tensor)));
     let (embeddings, head) = (size_of(&naming::is_embedding), size_of(&naming::is_head));
 

@@ -1,4 +1,4 @@
-//! What a tensor's name says, whatever the model's family.
+//! Classifies tensors by their names, using conventions that model families share.
 
 /// A name like `model.layers.3.mlp.up_proj.weight`, cut at its first number.
 #[derive(Clone, Copy)]
@@ -30,13 +30,14 @@ fn mentions(name: &str, words: &[&str]) -> bool {
     words.iter().any(|word| name.contains(word))
 }
 
-/// A part of a multi-token prediction module.
+/// Whether a tensor belongs to a multi-token prediction (MTP) module.
 pub(super) fn is_mtp(name: &str) -> bool {
     name.split('.')
         .any(|segment| segment.starts_with("mtp") || matches!(segment, "nextn" | "eh_proj"))
 }
 
-/// A feed-forward part that every token uses, or that is no feed-forward part at all.
+/// Whether a name rules out a routed expert: a shared expert, a router, or a module outside the
+/// feed-forward block.
 pub(super) fn is_not_routed(name: &str) -> bool {
     mentions(
         name,
@@ -44,12 +45,12 @@ pub(super) fn is_not_routed(name: &str) -> bool {
     )
 }
 
-/// A name that speaks of experts outright.
+/// Whether a name mentions experts or MoE.
 pub(super) fn is_moe(name: &str) -> bool {
     mentions(name, &["expert", "exps", "moe"])
 }
 
-/// A weight of routed experts by its name, rather than one of their scales, or their router.
+/// Whether a tensor is named like a routed expert's weight, rather than a scale, bias or router.
 pub(super) fn is_expert_weight(name: &str) -> bool {
     let is_inside = within_experts(name).is_some() || mentions(name, &["_exps", "switch_mlp"]);
     is_inside
@@ -67,7 +68,7 @@ pub(super) fn within_experts(name: &str) -> Option<&str> {
     name.strip_prefix("experts.").or_else(|| Some(name.split_once(".experts.")?.1))
 }
 
-/// What the names of a weight's scales and biases start with.
+/// The prefix that a `weight`'s name shares with those of its scales and biases.
 pub(super) fn stem(weight: &str) -> &str {
     match weight.rsplit_once('.') {
         Some((module, last)) if last.contains("weight") => &weight[..=module.len()],
@@ -81,12 +82,12 @@ pub(super) fn pattern(name: &str) -> String {
     name.split('.').map(general).collect::<Vec<_>>().join(".")
 }
 
-/// A part that a model generates text without.
+/// Whether the model can generate text without this tensor.
 pub(super) fn is_optional(name: &str) -> bool {
     is_mtp(name) || is_of_a_tower(name)
 }
 
-/// A part of an encoder of images or sound.
+/// Whether a tensor belongs to an image or audio encoder.
 fn is_of_a_tower(name: &str) -> bool {
     Numbered::parse(name)
         .map_or(name, |layer| layer.before)
@@ -94,7 +95,8 @@ fn is_of_a_tower(name: &str) -> bool {
         .any(|segment| ["vision", "visual", "audio"].iter().any(|word| segment.starts_with(word)))
 }
 
-/// A table that is indexed by a token, or by an n-gram, and whose rows go straight into a layer.
+/// Whether a tensor is a lookup table: indexed by token or n-gram, with rows that feed a layer
+/// directly.
 pub(super) fn is_table(name: &str) -> bool {
     mentions(name, &["per_layer_token_embd", "tokens_per_layer", "ngram_embed", "engram.embed"])
 }
