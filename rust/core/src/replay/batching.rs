@@ -1,4 +1,4 @@
-//! Running a trace's requests several at a time, as continuous batching does.
+//! Reorders a trace so that several requests run at a time, as in continuous batching.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -8,9 +8,9 @@ use std::num::NonZeroUsize;
 pub struct Batches {
     /// The token's position in the recording.
     pub token: Vec<i64>,
-    /// Its forward pass.
+    /// The token's new step (forward pass).
     pub step: Vec<i64>,
-    /// Its request, numbered in order of arrival.
+    /// The token's request, numbered in order of arrival.
     pub request: Vec<i64>,
 }
 
@@ -70,7 +70,7 @@ pub fn interleave(
     }
 }
 
-/// In order of their first tokens.
+/// Groups the tokens into requests, in the order of each request's first token.
 fn split_requests(steps: &[i64], labels: &[i64], prefill: &[bool]) -> Vec<Request> {
     let (mut requests, mut by_label) = (Vec::<Request>::new(), HashMap::new());
     let (mut step, mut previous) = (0, None);

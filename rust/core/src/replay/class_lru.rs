@@ -1,4 +1,4 @@
-//! llama.cpp's ClassLRU, the best engine policy we know of, as a baseline.
+//! A baseline: llama.cpp's ClassLRU, the best eviction policy that we know of in an engine.
 
 use std::iter::successors;
 
@@ -11,7 +11,7 @@ const CLASSES: usize = 8;
 const HALF_LIFE_TOKENS: u64 = 128;
 /// `2^(-1 / HALF_LIFE_TOKENS)`.
 const DECAY: f64 = 0.994_599_423_483_633_2;
-/// Larger batches teach the policy nothing.
+/// A batch of more tokens than this does not update the use counts.
 const MAX_TOKENS: usize = 32;
 
 #[derive(Clone, Copy, Default)]
@@ -28,8 +28,9 @@ impl Usage {
     }
 }
 
-/// Experts fall into classes by the logarithm of their decayed use counts. The victim is the oldest
-/// of some class, and each class up may grow twice as old.
+/// Experts fall into classes by the logarithm of their decayed use counts. The victim is the least
+/// recently used expert of one class: the one whose age is greatest, after halving it for each
+/// class above the lowest.
 pub(super) struct ClassLru {
     usage: Vec<Usage>,
     /// By layer: tokens seen. It advances after a call's loads, by `pending`.

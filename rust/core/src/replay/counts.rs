@@ -1,15 +1,16 @@
-//! What a replay counts.
+//! The counters of a replay, and their accumulation step by step.
 
 use std::collections::HashSet;
 
-/// The totals of a replay after its warm-up, summed over layers. All but those of prompts are of
-/// decode steps: steps with at least one decode token. A miss is a load or an unplaced expert.
+/// The totals of a replay after its warm-up, summed over layers. The `prompt` fields count steps
+/// with no decode token. All others count decode steps, which have at least one. A miss is an
+/// expert that was loaded or left unplaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
 pub struct ReplayResult {
     /// Decode tokens.
     pub tokens: u64,
-    /// Routed experts that had a slot.
+    /// Routed experts that were already in a slot.
     pub hits: u64,
     /// Routed experts that were loaded.
     pub loads: u64,
@@ -23,25 +24,25 @@ pub struct ReplayResult {
     pub cold_loads: u64,
     /// Decode steps.
     pub steps: u64,
-    /// Half of the steps had at most this many misses.
+    /// The median number of misses in a decode step.
     pub median_step_misses: u64,
-    /// 99% of the steps had at most this many misses.
+    /// The 99th percentile of the number of misses in a decode step.
     pub p99_step_misses: u64,
     /// Prompts that ran in steps with no decode token.
     pub prompts: u64,
-    /// The tokens of those steps.
+    /// The tokens of the steps with no decode token.
     pub prompt_tokens: u64,
-    /// The misses of those steps.
+    /// The misses of the steps with no decode token.
     pub prompt_misses: u64,
 }
 
 impl ReplayResult {
-    /// Loads for each decode token.
+    /// Loads per decode token.
     pub fn loads_per_token(&self) -> f64 {
         ratio(self.loads, self.tokens)
     }
 
-    /// Loads and unplaced experts for each decode token.
+    /// Loads and unplaced experts per decode token.
     pub fn misses_per_token(&self) -> f64 {
         ratio(self.loads + self.unplaced, self.tokens)
     }
@@ -71,15 +72,15 @@ pub(super) struct StepCounts {
     pub lower_misses: u64,
 }
 
-/// Adds up steps.
+/// Accumulates the counts of steps into a [`ReplayResult`].
 #[derive(Default)]
 pub(super) struct Tally {
     totals: ReplayResult,
-    /// Decode tokens that are still to pass before steps count.
+    /// The decode tokens of warm-up that remain before steps are counted.
     pub warmup_tokens: u64,
-    /// By number of misses: the decode steps that had so many.
+    /// A histogram: the number of decode steps, by their number of misses.
     steps_by_misses: Vec<u64>,
-    /// Requests whose latest token was of a prompt, which may go on in a later step.
+    /// Requests whose latest token was a prompt token. Their prompt may continue in a later step.
     in_prompt: HashSet<i64>,
 }
 

@@ -8,7 +8,7 @@ use zip::write::SimpleFileOptions;
 use super::Recording;
 
 impl Recording {
-    /// The bytes of its `.npz`, for a model with `num_experts` in each layer.
+    /// Encodes the recording as an `.npz`, for a model with `num_experts` in each layer.
     pub fn to_npz(&self, num_experts: usize) -> io::Result<Vec<u8>> {
         let tokens = self.step.len();
         let (kind, ids): (_, Vec<u8>) = if i16::try_from(num_experts).is_ok() {
@@ -33,7 +33,8 @@ impl Recording {
         for (name, kind, shape, values) in arrays {
             let options = SimpleFileOptions::default().large_file(values.len() > i32::MAX as usize);
             archive.start_file(format!("{name}.npy"), options)?;
-            // The magic, the version and the header's length, which pads the three to 128 bytes.
+            // The magic, the version and the header's length. With the padded header they take 128
+            // bytes.
             archive.write_all(b"\x93NUMPY\x01\x00\x76\x00")?;
             let header =
                 format!("{{'descr': '{kind}', 'fortran_order': False, 'shape': ({shape})}}");

@@ -1,4 +1,5 @@
-//! Belady's rule, which knows the future: evict the expert whose next use is farthest away.
+//! A baseline: Belady's algorithm, which knows the future and evicts the expert whose next use is
+//! farthest away.
 
 use std::cmp::Reverse;
 
@@ -10,7 +11,7 @@ use crate::placement::{PlacementError, filled};
 
 const NEVER: u32 = u32::MAX;
 
-/// It must see the calls of its trace, in order.
+/// The policy for one trace. It must be given exactly that trace's calls, in order.
 pub(super) struct Optimal {
     /// For each id of each call, in order: the next call that routes the same expert.
     next_calls: Vec<u32>,

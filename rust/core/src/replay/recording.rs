@@ -1,4 +1,4 @@
-//! Putting the calls of each layer together into a trace.
+//! Records the routing of live per-layer calls, and assembles it into a trace.
 
 use std::thread::{self, ThreadId};
 
@@ -7,11 +7,11 @@ use crate::placement::Call;
 /// One forward pass.
 #[derive(Clone, Debug)]
 pub struct Pass {
-    /// By layer: `[tokens, top_k]`, or nothing if it was not seen.
+    /// By layer: `[tokens, top_k]`, or empty if the layer was not called.
     pub routing: Vec<Vec<i32>>,
-    /// By token.
+    /// Each token's request.
     pub requests: Vec<i64>,
-    /// By token.
+    /// Whether each token belongs to a prompt.
     pub prefill: Vec<bool>,
 }
 
@@ -20,25 +20,25 @@ pub struct Pass {
 pub struct Recording {
     /// Layers that have routed experts.
     pub layers: usize,
-    /// The widest routing so far.
+    /// The largest top-k seen so far.
     pub top_k: usize,
     /// `[tokens, layers, top_k]`, with -1 where nothing was recorded.
     pub experts: Vec<i32>,
     /// By token: the number of its pass.
     pub step: Vec<i64>,
-    /// By token.
+    /// Each token's request.
     pub request: Vec<i64>,
-    /// By token.
+    /// Whether each token belongs to a prompt.
     pub prefill: Vec<bool>,
 }
 
 impl Recording {
-    /// An empty one.
+    /// An empty recording of this many `layers`.
     pub fn new(layers: usize) -> Self {
         Self { layers, ..Self::default() }
     }
 
-    /// Adds a `pass` through as many layers as the recording has.
+    /// Appends a `pass`, which must have as many layers as the recording.
     pub fn push(&mut self, pass: &Pass) {
         let tokens = pass.requests.len();
         let widths: Vec<_> = pass.routing.iter().map(|ids| ids.len() / tokens.max(1)).collect();
@@ -66,12 +66,12 @@ impl Recording {
     }
 }
 
-/// Records calls from any threads. A thread's calls are one pass for as long as their layers rise
-/// and their tokens have the same labels.
+/// Records calls from any number of threads. A thread's consecutive calls form one forward pass
+/// while their layer numbers rise and their tokens have the same requests and prefill flags.
 #[derive(Debug)]
 pub struct Recorder {
     finished: Recording,
-    /// Each thread's pass that is under way, and its latest layer.
+    /// Each thread's unfinished pass, and its latest layer.
     open: Vec<(ThreadId, Pass, usize)>,
 }
 
@@ -80,7 +80,7 @@ impl Recorder {
         Self { finished: Recording::new(layers), open: Vec::new() }
     }
 
-    /// Takes in a checked `call`, whose routing is `ids`.
+    /// Records a validated `call`, whose routing is `ids`.
     pub(crate) fn observe(&mut self, layer: usize, call: &Call<'_>, ids: &[i32]) {
         let Ok((tokens @ 1.., _)) = call.routing.layer_shape("routing") else { return };
         let prefill: Vec<_> = (0..tokens).map(|token| call.prefill.at(token)).collect();

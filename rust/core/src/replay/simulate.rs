@@ -12,16 +12,16 @@ use crate::placement::{
 };
 
 wire_enum! {
-    /// A baseline policy: only a replay has it, to compare the others with.
+    /// A policy that exists only in replays, for comparison with the real ones.
     Baseline as "baseline" {
         /// llama.cpp's policy.
         ClassLru = "class-lru",
-        /// Belady's rule, which knows the future.
+        /// Belady's algorithm, which knows the future.
         Optimal = "optimal",
     }
 }
 
-/// A replay in progress: the decision of [`Pool::place`] for each step and layer.
+/// A replay in progress. It makes the decision of [`Pool::place`] for each step and layer.
 pub struct Replay<'a> {
     trace: Trace<'a>,
     pool: Pool,
@@ -29,7 +29,8 @@ pub struct Replay<'a> {
     /// The first token not replayed yet.
     next: usize,
     tally: Tally,
-    /// Room for one layer's ids of the largest step so far, and for the pool's copy of them.
+    /// Scratch space for one layer's ids and the pool's copy of them, sized for the largest step so
+    /// far.
     buffers: [Vec<i32>; 2],
 }
 
@@ -57,7 +58,8 @@ impl<'a> Replay<'a> {
         })
     }
 
-    /// Serves the pool's misses from an LRU of this many `slots`, as host memory serves a GPU's.
+    /// Adds a lower tier: an LRU pool of this many `slots` that serves the main pool's misses, as
+    /// host memory serves a GPU's.
     pub fn above(mut self, slots: usize) -> Result<Self, PlacementError> {
         let (layers, experts) = (self.trace.layers, self.pool.settings().num_experts);
         let settings = PoolSettings::new(layers, experts, Slots::Shared(slots));

@@ -1,6 +1,7 @@
-//! Numbers and lists of them, as programs and spreadsheets write them in a cell.
+//! Parses a cell as a number or a list of numbers, in the forms that programs and spreadsheets
+//! write.
 
-/// Without the spaces and quotes around it.
+/// A cell without the spaces and quotes around it.
 pub(super) fn trimmed(cell: &str) -> &str {
     cell.trim_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\'' | '\u{feff}'))
 }
@@ -13,7 +14,8 @@ pub(super) fn digits(cell: &str) -> Option<i64> {
     if (1..=18).contains(&cell.len()) { cell.bytes().try_fold(0, next) } else { None }
 }
 
-/// 7 may be written `7.0`, `7,00`, `7.0e+00`, `np.int64(7)` or `tensor(7, device='cpu')`.
+/// Parses a whole number. 7 may be written `7.0`, `7,00`, `7.0e+00`, `np.int64(7)` or `tensor(7,
+/// device='cpu')`.
 #[inline]
 pub(super) fn whole(cell: &str) -> Option<i64> {
     digits(cell).or_else(|| spelled_out(trimmed(cell)))
@@ -26,7 +28,7 @@ fn spelled_out(text: &str) -> Option<i64> {
     if let Some((kind, inner)) = text.strip_suffix(')').and_then(|call| call.split_once('(')) {
         return if kind.is_empty() { None } else { inner.split(", d").next()?.parse().ok() };
     }
-    // Three digits after a comma may be thousands.
+    // Accept a decimal comma before one or two zeros only: with three it may separate thousands.
     if let Some((number, "0" | "00")) = text.split_once(',') {
         return number.parse().ok();
     }
@@ -66,7 +68,7 @@ pub(super) fn is_open(text: &str) -> bool {
         || (text.trim_start().starts_with('"') && count(&['"']) % 2 == 1)
 }
 
-/// Enough of a cell for a message.
+/// A cell quoted and shortened for an error message.
 pub(super) fn shown(cell: &str) -> String {
     let mut characters = cell.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
     let start: String = characters.by_ref().take(40).collect();

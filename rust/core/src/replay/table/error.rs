@@ -1,19 +1,19 @@
-//! Why a table is not a trace.
+//! The errors of the table reader, and allocation helpers that report running out of memory.
 
 use std::collections::TryReserveError;
 
 /// A table that cannot be read as routing.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TableError {
-    /// The file is at fault.
+    /// The file is not a valid trace.
     #[error("{0}")]
     Invalid(String),
-    /// The file may be sound, but can be read only with its top-k.
+    /// The file may be valid, but cannot be read unless the user gives the top-k.
     #[error("{fact}. If {condition}")]
     NeedsTopK {
         /// What was found.
         fact: String,
-        /// When the top-k would help.
+        /// The condition under which giving the top-k would help.
         condition: &'static str,
     },
     /// The file is too large for the memory that is left.
@@ -35,12 +35,12 @@ impl From<TryReserveError> for TableError {
     }
 }
 
-/// For rows that do not fit the top-k that most of them suggest.
+/// The error for rows that do not fit the top-k that most rows suggest.
 pub(super) fn unfit(fact: String) -> TableError {
     TableError::NeedsTopK { fact, condition: "no row is missing, doubled or moved" }
 }
 
-/// `items.push(item)`, which fails where that would abort the process.
+/// Like `items.push(item)`, but returns an error instead of aborting when memory runs out.
 #[inline]
 pub(super) fn push<T>(items: &mut Vec<T>, item: T) -> Result<(), TableError> {
     items.try_reserve(1)?;
@@ -48,7 +48,7 @@ pub(super) fn push<T>(items: &mut Vec<T>, item: T) -> Result<(), TableError> {
     Ok(())
 }
 
-/// `vec![value; len]`, which fails where that would abort the process.
+/// Like `vec![value; len]`, but returns an error instead of aborting when memory runs out.
 pub(super) fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>, TableError> {
     crate::placement::filled(value, len).map_err(|_| TableError::OutOfMemory)
 }

@@ -1,4 +1,4 @@
-//! Putting rows together into tokens under one assumed top-k, and checking that they fit it.
+//! Groups a table's rows into tokens under one assumed top-k, and checks that they fit it.
 
 use std::collections::HashMap;
 
@@ -7,14 +7,15 @@ use super::header::Role;
 use super::labels::MAX_CHOICES;
 use super::rows::{Label, Rows};
 
-/// Rows, and which of them have the same request, step, token and phase. One such key may stand
-/// for several tokens: counts start again, a step has a batch, and some tables have no labels.
+/// Rows, each with a *key*: its request, step, token and phase. One key may stand for several
+/// tokens, because a token counter restarts, a step holds a batch, or the table has no such
+/// columns.
 pub(super) struct Keyed<'a> {
     pub rows: &'a Rows,
     /// By layer: its number in the file.
     pub layers: &'a [u16],
     pub gpu: Option<&'a Label>,
-    /// By row.
+    /// Each row's key, as an index.
     keys: Vec<u32>,
     /// By key and layer: how many rows it has.
     totals: Vec<u32>,
@@ -27,16 +28,16 @@ pub(super) struct Grouping {
     pub experts: Vec<i32>,
     /// By token and layer: how many ids it has.
     pub counts: Vec<u16>,
-    /// By token.
+    /// Each token's first and last row.
     pub first_rows: Vec<u32>,
     pub last_rows: Vec<u32>,
     /// Whether some key stands for several tokens.
     pub has_repeats: bool,
-    /// The first row that comes before one of an earlier token in its layer.
+    /// The first row at which a layer's tokens are out of order.
     pub out_of_turn: Option<usize>,
-    /// The first row that comes after one of a higher layer of its token.
+    /// The first row at which a token's layers are out of order.
     pub out_of_layer_order: Option<usize>,
-    /// The first row that is apart from the others of its token and layer.
+    /// The first row that is not adjacent to the other rows of its token and layer.
     pub apart: Option<usize>,
 }
 
@@ -70,7 +71,8 @@ impl<'a> Keyed<'a> {
         Ok(keyed)
     }
 
-    /// Far more room than the rows could fill shows that they are not of whole tokens.
+    /// Allocates `count * each` values. Needing far more than the rows could fill shows that they
+    /// do not form whole tokens, which is an error.
     fn room<T: Clone>(&self, value: T, count: usize, each: usize) -> Result<Vec<T>, TableError> {
         match count.checked_mul(each) {
             Some(len) if len <= 4 * self.rows.id_count() + (1 << 20) => filled(value, len),
@@ -85,7 +87,8 @@ impl<'a> Keyed<'a> {
         self.keys[row] as usize * self.layers.len() + usize::from(self.rows.layers[row])
     }
 
-    /// The usual number of ids in a list, or in neighbouring rows of one key and layer.
+    /// The most common number of ids in a list, or in a run of adjacent rows with one key and
+    /// layer.
     pub fn usual_run(&self) -> usize {
         let rows = self.rows;
         if !rows.is_per_expert() {
@@ -96,13 +99,13 @@ impl<'a> Keyed<'a> {
         commonest(ends.scan(0, |start, end| Some(end - std::mem::replace(start, end))))
     }
 
-    /// The usual number of rows that a key has in a layer, wherever they are.
+    /// The most common number of rows that a key has in a layer, adjacent or not.
     pub fn usual_total(&self) -> usize {
         commonest(self.totals.iter().filter(|&&total| total > 0).map(|&total| total as usize))
     }
 
-    /// Each `top_k` ids of a key in a layer are a token's. With a `choice`, whose values are the
-    /// places in the top-k, a token has one row of each.
+    /// Forms tokens by taking a key's ids in each layer `top_k` at a time. With a `choice` column,
+    /// whose values are ranks in the top-k, a token has one row for each rank.
     pub fn group(&self, top_k: usize, choice: Option<&Label>) -> Result<Grouping, TableError> {
         let (rows, layers) = (self.rows, self.layers.len());
         if top_k > MAX_CHOICES {
@@ -112,7 +115,7 @@ impl<'a> Keyed<'a> {
         let choices = choice.and_then(|label| label.distinct(top_k)).unwrap_or_default();
         let lanes = choices.len().max(1);
         let rows_each = if rows.is_per_expert() && choice.is_none() { top_k as u32 } else { 1 };
-        // Where a row is counted, and its place in the top-k if its choice says that.
+        // The index of a row's counter, and the row's rank in the top-k if `choice` gives it.
         let counter = |row: usize| {
             let place = choice
                 .map_or(0, |label| choices.partition_point(|&other| other < label.values[row]));
@@ -183,7 +186,7 @@ impl<'a> Keyed<'a> {
         self.rows.label(Role::Phase).is_some_and(|phase| phase.values[row] == 1)
     }
 
-    /// The token of a `row`, for a message.
+    /// Describes the token of a `row`, for an error message.
     pub fn token_at(&self, row: usize) -> String {
         let labels = [Role::Token, Role::Step].into_iter().filter_map(|role| self.rows.label(role));
         let mut numbered = labels.filter(|label| !label.has_text());
@@ -204,8 +207,9 @@ impl Grouping {
         self.first_rows.len()
     }
 
-    /// The share of the tokens' top-k lists that name an expert twice, and the share of all ids that
-    /// are such repeats. No router does that, but rows of several tokens taken for one do.
+    /// The fraction of top-k lists that name an expert twice, and the fraction of all ids that are
+    /// such repeats. A router never repeats an expert, so repeats suggest that the rows of several
+    /// tokens were taken for one.
     pub fn duplicates(&self) -> (f64, f64) {
         let (mut lists, mut repeats, mut sorted) = (0, 0, Vec::new());
         for ids in self.experts.chunks(self.top_k) {
@@ -218,7 +222,7 @@ impl Grouping {
     }
 }
 
-/// Of equally common ones, the largest: a file that was cut has less.
+/// The most common value. Ties go to the largest, as truncating a file only lowers a count.
 fn commonest(values: impl Iterator<Item = usize>) -> usize {
     let mut counts = std::collections::BTreeMap::new();
     for value in values {

@@ -1,4 +1,4 @@
-//! Finding a table's header, and what the names in it suggest.
+//! Finds a table's header line, and infers the role of each column from its name.
 
 use std::sync::LazyLock;
 
@@ -12,7 +12,7 @@ const DELIMITERS: [char; 5] = [',', ';', '\t', '|', ' '];
 const MAX_LINES_ABOVE: usize = 10_000;
 const MAX_HEADER_BYTES: usize = 100_000;
 
-/// What a column says of its row, going by its name. The values may still show otherwise.
+/// The meaning of a label column, judging by its name. Its values may still show otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Request,
@@ -28,7 +28,7 @@ pub(super) enum Role {
     Gpu,
 }
 
-/// Names are in lower case, without punctuation, and the likeliest for a role is first.
+/// Lists of column names, in lower case and without punctuation. The likeliest for a role is first.
 const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
 const REQUEST_NAMES: &str = "requestid request reqid req rid promptid seqid sequenceid turn sequence \
                              seq requestidx promptidx seqidx conversationid conversation";
@@ -44,10 +44,10 @@ const LABEL_NAMES: [(Role, &str); 7] = [
     (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank localrank device deviceid worker"),
 ];
 const ONE_EXPERT_NAMES: &str = "expert expertid expertidx expertindex selectedexpert routedexpert";
-/// Beside ids, a column called `top_k` is a count, so it is last.
+/// `topk` is last because, next to another column of ids, it holds the number k instead.
 const LIST_NAMES: &str = "topkids expertids topkindices expertindices topkexperts selectedexperts \
                           routedexperts experts topk";
-/// Names of a column for each of the top-k, with the number taken out.
+/// The names of numbered columns such as `expert_0`, one per top-k rank, without the number.
 const NUMBERED_NAMES: &str =
     "expert expertid expertidx topexpert topkid topkids topk topid experts e top";
 
@@ -58,11 +58,11 @@ static NUM_EXPERTS: LazyLock<Regex> = LazyLock::new(|| {
 /// Where a row has its expert ids.
 #[derive(Clone, Debug)]
 pub(super) enum Experts {
-    /// Its name suggests one id.
+    /// One column, whose name suggests a single id.
     One(usize),
-    /// Its name suggests a list.
+    /// One column, whose name suggests a list of ids.
     List(usize),
-    /// A column for each of the top-k.
+    /// One column per top-k rank.
     Several(Vec<usize>),
 }
 
@@ -70,19 +70,19 @@ pub(super) enum Experts {
 #[derive(Clone, Debug)]
 pub(super) struct Header {
     pub delimiter: char,
-    /// Up to the last column that has a name.
+    /// The normalised column names, up to the last column that has one.
     pub names: Vec<String>,
-    /// Unnamed columns at the end included.
+    /// The number of columns, including unnamed ones at the end.
     pub full_width: usize,
     pub layer: usize,
     pub experts: Experts,
-    /// Those of one role are in order of likelihood.
+    /// The label columns and their positions. Those of one role are in order of likelihood.
     pub labels: Vec<(Role, usize)>,
     /// Whether the tokens are labelled with their text.
     pub has_token_text: bool,
 }
 
-/// A header, and what stands around it.
+/// A header, where its rows start, and what the lines above it say.
 pub(super) struct Found {
     pub header: Header,
     /// The byte at which the rows start.
@@ -91,8 +91,9 @@ pub(super) struct Found {
     pub num_experts: Option<u64>,
 }
 
-/// Titles and log lines may name layers and experts too. The header is the last such line before
-/// a row that fits it. `None` if there is none, or if the text is JSON.
+/// Finds the header: the last line that names a layer and an expert column before a row that fits
+/// it. Earlier such lines may be titles or log lines. Returns `None` if there is no header, or if
+/// the text is JSON.
 pub(super) fn find(text: &str) -> Result<Option<Found>, TableError> {
     let (mut candidates, mut num_experts, mut end) = (Vec::<Found>::new(), None, 0);
     let mut has_json = false;
@@ -122,7 +123,7 @@ pub(super) fn find(text: &str) -> Result<Option<Found>, TableError> {
 }
 
 impl Header {
-    /// Letter case, spaces and punctuation in the names do not matter.
+    /// Parses a `line` as a header. Letter case, spaces and punctuation in the names do not matter.
     pub fn from_line(line: &str) -> Option<Self> {
         if line.contains("\":") || !line.to_ascii_lowercase().contains("layer") {
             return None;
@@ -163,7 +164,7 @@ impl Header {
         }
     }
 
-    /// Those that are none of the layer, the experts and the labels.
+    /// The columns that are not the layer, the experts or a label.
     pub fn other_columns(&self) -> impl Iterator<Item = usize> {
         (0..self.names.len()).filter(|at| {
             *at != self.layer
@@ -172,15 +173,15 @@ impl Header {
         })
     }
 
-    /// Whether `line`, with its quotes taken as text, has the cells of a row and a layer's number.
+    /// Whether `line` looks like a row: it has enough cells (ignoring quoting), and a layer number.
     pub fn fits(&self, line: &str) -> bool {
         let cells = split(line, self.delimiter);
         let is_layer = |cell| whole(cell).is_some() || numbered_name(cell).is_some();
         cells.len() >= self.names.len() && is_layer(cells[self.layer])
     }
 
-    /// What separates the cells of `line`, if it is a row. numpy's header is whatever text it was
-    /// given, so the rows may have another delimiter.
+    /// The delimiter of `line`, if it is a row. It may differ from the header's, because
+    /// `numpy.savetxt` writes whatever header text it was given.
     fn delimiter_of(&self, line: &str) -> Option<char> {
         let (cells, width) = (split(line, self.delimiter), self.names.len());
         let is_shifted =
@@ -212,7 +213,7 @@ fn split(line: &str, delimiter: char) -> Vec<&str> {
     line.split(delimiter).filter(|cell| delimiter != ' ' || !cell.trim().is_empty()).collect()
 }
 
-/// Of the columns with one of the `known` names, in the order of those.
+/// The positions of the columns with one of the `known` names, in the order of that list.
 fn positions(names: &[String], known: &str) -> Vec<usize> {
     let columns_of = |wanted| (0..names.len()).filter(move |&at| names[at] == wanted);
     known.split_whitespace().flat_map(columns_of).collect()

@@ -1,4 +1,4 @@
-//! Choosing how a table's rows make tokens. Each way is tried and checked, and none is assumed.
+//! Infers how a table's rows form tokens, by trying each candidate grouping and checking it.
 
 use super::error::{TableError, unfit};
 use super::grouping::{Grouping, Keyed};
@@ -9,15 +9,15 @@ use super::rows::Label;
 /// A grouping that has passed its checks.
 pub(super) struct Reading {
     pub grouping: Grouping,
-    /// Tokens that were left out at the end, where the file stops before they are whole.
+    /// How many incomplete tokens were dropped from the end of a truncated file.
     pub cut_tokens: usize,
     pub notices: Vec<String>,
     /// The share of its top-k lists that name an expert twice.
     duplicates: f64,
 }
 
-/// The user's `top_k` decides only what the file leaves open. Where the file is clear, it keeps its
-/// own, so that the caller can tell that they disagree.
+/// Groups the rows into tokens. The user's `top_k` is used only where the file is ambiguous.
+/// Otherwise the file's own top-k is returned, so that the caller can report a disagreement.
 pub(super) fn read(keyed: &Keyed<'_>, top_k: Option<usize>) -> Result<Reading, TableError> {
     let inferred = infer(keyed);
     let Some(top_k) = top_k else { return inferred };
@@ -64,7 +64,8 @@ fn infer(keyed: &Keyed<'_>) -> Result<Reading, TableError> {
     {
         return by_runs;
     }
-    // Rows of one key are apart. Either they were sorted some other way, or a count starts again.
+    // The rows of one key are not adjacent. Either the file was sorted by something else, or a
+    // token counter restarts.
     let by_labels = keyed.group(total, None).and_then(|grouping| check(keyed, grouping, false));
     match (by_runs, by_labels) {
         (Ok(_), Ok(together)) if together.duplicates == 0.0 => Err(TableError::NeedsTopK {
@@ -80,7 +81,8 @@ fn infer(keyed: &Keyed<'_>) -> Result<Reading, TableError> {
     }
 }
 
-/// With `is_given`, the top-k is the user's, and tokens that their labels tell apart may have less.
+/// Validates a `grouping`. With `is_given`, the top-k is the user's, and tokens that their labels
+/// identify may have fewer experts than that.
 fn check(keyed: &Keyed<'_>, mut grouping: Grouping, is_given: bool) -> Result<Reading, TableError> {
     let mut notices = Vec::new();
     let cut_tokens = drop_cut_tokens(keyed, &mut grouping);
@@ -135,7 +137,8 @@ fn is_whole(keyed: &Keyed<'_>, grouping: &Grouping, token: usize) -> bool {
     .all(|&count| usize::from(count) == grouping.top_k)
 }
 
-/// A cut leaves one token unfinished, or several that were being written together.
+/// Drops the incomplete tokens at the end of a truncated file, and returns how many. There are
+/// several if a batch was being written.
 fn drop_cut_tokens(keyed: &Keyed<'_>, grouping: &mut Grouping) -> usize {
     let tokens = grouping.tokens();
     let kept =
@@ -145,7 +148,7 @@ fn drop_cut_tokens(keyed: &Keyed<'_>, grouping: &mut Grouping) -> usize {
     }
     let has_last_row = grouping.last_rows[kept..].contains(&(keyed.rows.len() as u32 - 1));
     if grouping.has_repeats && !has_last_row {
-        return 0; // They are made of rows that were doubled.
+        return 0; // These tokens come from duplicated rows, not from truncation.
     }
     grouping.experts.truncate(kept * keyed.layers.len() * grouping.top_k);
     grouping.counts.truncate(kept * keyed.layers.len());
@@ -154,7 +157,8 @@ fn drop_cut_tokens(keyed: &Keyed<'_>, grouping: &mut Grouping) -> usize {
     tokens - kept
 }
 
-/// A few tokens may lack layers, if their labels make sure that no other token's rows slid in.
+/// Checks for tokens with missing layers, and returns a notice about them. A few are allowed, if
+/// the labels rule out that another token's rows filled the gap.
 fn check_layers(keyed: &Keyed<'_>, grouping: &Grouping) -> Result<Option<String>, TableError> {
     let layers = keyed.layers.len();
     let gap = |token: usize| {

@@ -1,4 +1,4 @@
-//! Checking what a column's name suggests against its values.
+//! Checks the role that each label column's name suggests against the column's values.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,11 +7,11 @@ use super::error::TableError;
 use super::header::Role;
 use super::rows::{Label, Rows};
 
-/// The most values of a column that numbers a token's top-k, or GPUs.
+/// The most distinct values in a column that holds top-k ranks or GPU ids.
 pub(super) const MAX_CHOICES: usize = 1024;
 
-/// Leaves at most one column for each of the request, step, token and phase, and only those choices
-/// and GPUs that are what they are called.
+/// Keeps at most one column for each of the request, step, token and phase. Columns of top-k ranks
+/// or GPU ids are kept only if their values confirm that role.
 pub(super) fn settle(
     rows: &mut Rows,
     layers: usize,
@@ -30,7 +30,7 @@ pub(super) fn settle(
     settle_choices(rows, notices)
 }
 
-/// A label that no two layers share is no token's.
+/// Drops labels that increase at every change of layer: they count rows rather than tokens.
 fn drop_row_counters(rows: &mut Rows, notices: &mut Vec<String>) {
     let layers = &rows.layers;
     rows.labels.retain(|label| {
@@ -45,8 +45,9 @@ fn drop_row_counters(rows: &mut Rows, notices: &mut Vec<String>) {
     });
 }
 
-/// Of several columns that may number the tokens, one may be their text. And `pos` may be the
-/// position within the top-k: then it changes between neighbours that agree in the other.
+/// Picks one of several candidate token columns, preferring numbers to the tokens' text. `pos` may
+/// instead be the rank in the top-k, if it increases between adjacent rows that agree in the other
+/// column.
 fn settle_tokens(rows: &mut Rows) {
     let mut columns: Vec<_> =
         (0..rows.labels.len()).filter(|&at| rows.labels[at].role == Role::Token).collect();
@@ -71,13 +72,14 @@ fn settle_tokens(rows: &mut Rows) {
     rows.labels.retain(|_| unused.next() == Some(false));
 }
 
-/// `seq` may be a sequence's id, or the position in one. The latter rises with every token.
+/// Decides whether `seq` is a sequence's id or a position within one. A position changes with every
+/// token.
 fn settle_sequence(rows: &mut Rows) {
     let Some(at) = rows.labels.iter().position(|label| matches!(&*label.name, "seq" | "sequence"))
     else {
         return;
     };
-    // A request of several tokens comes to its first layer with another token.
+    // If `seq` is a request's id, its value comes back in the first layer with another token.
     let others: Vec<_> =
         [Role::Step, Role::Token].iter().filter_map(|&role| rows.label(role)).collect();
     let (values, mut seen) = (&rows.labels[at].values, HashMap::new());
@@ -98,8 +100,9 @@ fn settle_sequence(rows: &mut Rows) {
     }
 }
 
-/// `rank` may be an expert's rank in the top-k or a GPU's, `k` may be the top-k itself, and `slot` a
-/// cache's. Only the first kind differs between all neighbouring rows of a token in a layer.
+/// Finds the columns that hold ranks in the top-k. The names are ambiguous: `rank` may be a GPU's,
+/// `k` may be the top-k itself, and `slot` may be a cache slot. Only a top-k rank differs between
+/// all adjacent rows of a token in a layer.
 fn settle_choices(rows: &mut Rows, notices: &mut Vec<String>) -> Result<(), TableError> {
     let is_candidate = |label: &Label| matches!(label.role, Role::Choice | Role::Gpu);
     rows.labels.retain(|label| {
@@ -135,7 +138,7 @@ fn settle_choices(rows: &mut Rows, notices: &mut Vec<String>) -> Result<(), Tabl
     Ok(())
 }
 
-/// Under tensor parallelism, every GPU sees all of the routing.
+/// Whether every GPU wrote the same rows, as happens under tensor parallelism.
 fn are_copies(rows: &Rows, gpu: &Label) -> bool {
     let gpus = gpu.distinct(MAX_CHOICES).unwrap_or_default();
     let mut digests = vec![DefaultHasher::new(); gpus.len()];

@@ -1,9 +1,10 @@
-//! Routing from a table of text, with a row for each token and layer, or for each routed expert.
+//! Reads routing from a text table, with a row for each token and layer, or for each routed expert.
 //!
 //! Such files come from scripts of all kinds, so a column's name only suggests its meaning.
-//! `header` finds the names, `survey` looks into the columns that they leave unexplained, `parse`
-//! reads the rows, `labels` checks each name against its values, and `inference` tries the ways in
-//! which the rows may make tokens, until one passes every check.
+//! `header` finds the names, `survey` samples the columns with unknown names, `parse` reads the
+//! rows, `labels` checks each name against its values, and `inference` tries ways to group the rows
+//! into tokens until one passes every check. A *label* is a column that describes a row, such as
+//! its request, step or token.
 
 mod cells;
 mod error;

@@ -1,20 +1,20 @@
-//! The order of a table's tokens, and their requests.
+//! Recovers the order of a table's tokens, and the request that each belongs to.
 
 use std::collections::{BTreeMap, HashMap};
 
 use super::grouping::{Grouping, Keyed};
 use super::header::Role;
 
-/// By token: a label of its first row, if the table has that label as numbers.
+/// Each token's value in the label column of this `role`, if the table has one and it is numeric.
 pub(super) fn numbers(keyed: &Keyed<'_>, first_rows: &[u32], role: Role) -> Option<Vec<i64>> {
     let label = keyed.rows.label(role).filter(|label| !label.has_text())?;
     Some(first_rows.iter().map(|&row| label.values[row as usize]).collect())
 }
 
-/// The tokens in the order of their labels, if the file was sorted by something else.
+/// The permutation that sorts the tokens by their labels, or `None` if the file's order is right.
 ///
-/// Labels that are out of order may also be ids from the vocabulary. Those leave gaps, and every
-/// layer has them in the same order.
+/// Token labels that are out of order may also be vocabulary ids, which must not be sorted. Those
+/// are recognised by their gaps, and by having the same order in every layer.
 pub(super) fn by_labels(keyed: &Keyed<'_>, grouping: &Grouping) -> Option<Vec<usize>> {
     let column = |role| numbers(keyed, &grouping.first_rows, role);
     let (steps, positions) = (column(Role::Step), column(Role::Token));
@@ -53,7 +53,8 @@ pub(super) fn by_labels(keyed: &Keyed<'_>, grouping: &Grouping) -> Option<Vec<us
     Some(order)
 }
 
-/// By token, numbered from 0. Without a column of requests, one starts where the positions do.
+/// Each token's request, numbered from 0. Without a request column, a new request starts wherever
+/// the token positions restart.
 pub(super) fn requests(keyed: &Keyed<'_>, first_rows: &[u32]) -> Option<Vec<i64>> {
     requests_as_labelled(keyed, first_rows).or_else(|| {
         let positions = numbers(keyed, first_rows, Role::Token)?;
@@ -75,7 +76,8 @@ pub(super) fn requests(keyed: &Keyed<'_>, first_rows: &[u32]) -> Option<Vec<i64>
     })
 }
 
-/// Each GPU that has tokens of its own has requests of its own.
+/// Requests from the request and GPU columns. Under data parallelism, each GPU has its own
+/// requests.
 fn requests_as_labelled(keyed: &Keyed<'_>, first_rows: &[u32]) -> Option<Vec<i64>> {
     let columns = [keyed.gpu, keyed.rows.label(Role::Request)];
     let label = |&row: &u32| columns.map(|column| column.map(|label| label.values[row as usize]));

@@ -1,4 +1,4 @@
-//! From the text below a header to rows of numbers. The `csv` crate splits it into cells.
+//! Parses the text below a header into rows of numbers. The `csv` crate splits it into cells.
 
 use csv::{ReaderBuilder, StringRecord};
 
@@ -8,13 +8,14 @@ use super::header::{Experts, Header, Role};
 use super::rows::{Label, Rows};
 
 const MAX_LINE_BYTES: usize = 1 << 20;
-/// How far a bracket that was written without quotes may reach.
+/// The most cells that an unquoted list, such as `[3, 2]`, may span.
 const MAX_LIST_CELLS: usize = 64;
 
-/// What was below the header.
+/// The result of parsing the text below a header.
 pub(super) struct Parsed {
     pub rows: Rows,
-    /// Lines that are no rows, such as comments and log lines, and the byte of the first.
+    /// The number of lines that are not rows, such as comments and log lines, and the byte offset
+    /// of the first.
     pub skipped: usize,
     pub first_skipped: usize,
     /// Whether the text ends within a row, which was left out.
@@ -24,10 +25,11 @@ pub(super) struct Parsed {
 /// A row that cannot be read, and the byte at which it starts.
 pub(super) type Fault = (TableError, usize);
 
-/// Many programs never quote a cell, so that a `"` in a token's text is only text. Taken for a
-/// quote, it would swallow the rows up to the next one.
+/// Parses with CSV quoting, and again without it if that fails. Many programs never quote a cell,
+/// so a `"` in a token's text is only text. Taken for a quote, it would swallow the rows up to the
+/// next one.
 pub(super) fn parse(text: &str, header: &Header) -> Result<Parsed, Fault> {
-    // The parser's room for a row's cells has no limit of its own.
+    // Limit the length of a line here, as the `csv` crate's record buffer grows without bound.
     let is_unbroken = |chunk: &[u8]| !chunk.iter().any(|byte| matches!(byte, b'\n' | b'\r'));
     if let Some(at) = text.as_bytes().chunks_exact(MAX_LINE_BYTES).position(is_unbroken) {
         return Err((invalid("it is longer than the limit of 1 MiB"), at * MAX_LINE_BYTES));
@@ -129,13 +131,15 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Where two files were joined. A log line with spaces between its words is none.
+    /// Recognises a second header, as in concatenated files. A log line with spaces between its
+    /// words does not count as one.
     fn header_in(&self, line: &str) -> Option<Header> {
         let header = Header::from_line(line.trim_matches(['\n', '\r', '\u{feff}']))?;
         (header.delimiter != ' ' || header.names.len() == self.header.names.len()).then_some(header)
     }
 
-    /// It is no comment, and has a number where a row has one.
+    /// Whether a `record` that failed to parse was meant as a row: it is not a comment, and has a
+    /// number where a row has one.
     fn is_meant_as_row(&self, record: &StringRecord) -> bool {
         let header = self.header;
         let cells: Vec<_> =
@@ -153,8 +157,8 @@ impl<'a> Parser<'a> {
             && columns.any(|&at| cells.get(at).is_some_and(is_number))
     }
 
-    /// The cells of a `record`, made as many as the header's where that is certain: a list that was
-    /// written without quotes is put together again.
+    /// Fits a `record` to the header's number of columns, where that is unambiguous: a list that
+    /// was written without quotes is joined into one cell again.
     fn fitted(&self, record: &StringRecord) -> Result<StringRecord, TableError> {
         let Header { delimiter, ref names, full_width, ref experts, .. } = *self.header;
         let given: Vec<_> =
@@ -216,7 +220,8 @@ impl<'a> Parser<'a> {
         self.rows.add(layer, &self.labels, &self.ids, is_list)
     }
 
-    /// Names must differ in their numbers alone, or two layers could be taken for one.
+    /// Parses a layer given by name. All names must differ only in their number, or two layers
+    /// could be taken for one.
     fn named_layer(&mut self, cell: &str) -> Result<i64, TableError> {
         let is_first = self.rows.len() == 0;
         match numbered_name(cell) {
@@ -234,7 +239,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Returns whether they are a list, even of one id.
+    /// Reads a row's expert ids. Returns whether they are a list, even of one id.
     #[inline]
     fn read_ids(&mut self, cells: &StringRecord) -> Result<bool, TableError> {
         self.ids.clear();
@@ -244,7 +249,7 @@ impl<'a> Parser<'a> {
             self.ids.push(checked.ok_or_else(|| invalid(format!("expert {id} is out of range")))?);
             Ok::<_, TableError>(())
         };
-        // Among lists, `3,0` is one too, and has no decimal comma.
+        // In a table of lists, `3,0` is a list too, not a number with a decimal comma.
         let is_one = |cell: &str| {
             whole(cell).is_some() && (self.rows.is_per_expert() || !cell.contains(','))
         };
@@ -282,7 +287,7 @@ fn is_prefill(role: Role, cell: &str) -> Result<bool, TableError> {
     let is_among =
         |words: &[&str]| words.iter().any(|word| trimmed(cell).eq_ignore_ascii_case(word));
     match whole(cell) {
-        // Phases are numbered in their order.
+        // In a `phase` column 0 is prefill; in a `prefill` column 1 is.
         Some(number @ (0 | 1)) => Ok((number == 0) == (role == Role::Phase)),
         _ if is_among(prefill) => Ok(true),
         _ if is_among(decode) => Ok(false),

@@ -1,4 +1,4 @@
-//! From a file's bytes to its routing.
+//! The table reader's entry point: from a file's bytes to its routing.
 
 use std::collections::HashSet;
 
@@ -12,7 +12,7 @@ use super::{labels, order, parse, survey};
 /// What the caller knows of a table.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TableOptions {
-    /// It settles how rows make tokens, where the file leaves that open.
+    /// The top-k, which decides how rows form tokens where the file is ambiguous.
     pub top_k: Option<usize>,
     /// The rows were made from JSON records, so messages count rows rather than lines.
     pub is_from_json: bool,
@@ -23,24 +23,24 @@ pub struct TableOptions {
 pub struct Table {
     /// The numbers of the layers that have rows.
     pub layers: Vec<u16>,
-    /// Ids for each token and layer.
+    /// The number of ids for each token and layer.
     pub top_k: usize,
     /// `[tokens, layers, top_k]`, with -1 where nothing was recorded.
     pub experts: Vec<i32>,
-    /// If a line above the header says it.
+    /// The number of experts in a layer, if a line above the header gives it.
     pub num_experts: Option<u64>,
-    /// By token, if the table says.
+    /// Each token's step, if the table has steps.
     pub step: Option<Vec<i64>>,
-    /// By token, if the table says.
+    /// Each token's request, if the table shows requests.
     pub request: Option<Vec<i64>>,
-    /// By token.
+    /// Whether each token belongs to a prompt.
     pub prefill: Vec<bool>,
-    /// What was left out or is doubtful.
+    /// Warnings about what was dropped or is uncertain.
     pub notices: Vec<String>,
 }
 
-/// The positions of the `names` that a table's reader knows. `None` unless they have the layer and
-/// the experts.
+/// The positions of the column `names` that the reader recognises. `None` unless they include a
+/// layer column and expert columns.
 pub fn known_columns(names: &[&str]) -> Option<Vec<usize>> {
     let header = Header::from_names(names.iter().copied(), ',')?;
     let labels = header.labels.iter().map(|(_, at)| at);
@@ -48,9 +48,10 @@ pub fn known_columns(names: &[&str]) -> Option<Vec<usize>> {
 }
 
 impl Table {
-    /// `None` if the file has no header that names a layer and an expert.
+    /// Reads a table. Returns `None` if the file has no header that names a layer and an expert.
     pub fn read(bytes: &[u8], options: TableOptions) -> Result<Option<Self>, TableError> {
-        // The libraries abort when they cannot allocate, and may need this much.
+        // The decoder and the CSV parser abort when they cannot allocate, so check first that the
+        // memory they may need is available.
         std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(bytes.len().saturating_mul(3))?;
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let Some(mut found) = header::find(&text)? else { return Ok(None) };
@@ -138,7 +139,7 @@ impl Table {
     }
 }
 
-/// Above the first line that is not empty, from byte `start` on.
+/// The number of lines above the first non-empty line at or after byte `start`.
 fn lines_above(text: &[u8], start: usize) -> usize {
     let start = start + text[start..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
     let ends_line =
@@ -146,7 +147,8 @@ fn lines_above(text: &[u8], start: usize) -> usize {
     (0..start).filter(ends_line).count()
 }
 
-/// A table of counts has no tokens, and names each expert of a layer once, or each layer once.
+/// Refuses a table of per-expert counts. Such a table has no token labels, and names each expert of
+/// a layer once, or each layer once.
 fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Result<(), TableError> {
     let has_tokens = rows.has_token_labels() || rows.label(Role::Choice).is_some();
     let is_counts = if rows.is_per_expert() {
@@ -164,14 +166,15 @@ fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Resul
     Ok(())
 }
 
-/// The rest of the top-k, or the only label of the tokens, may be in a column with an unknown name.
+/// A notice for a table that was read as top-1 but has a column with an unknown name. That column
+/// may hold the rest of the top-k, or the only token label.
 fn doubt_about_top_1(rows: &Rows, header: &Header) -> Option<String> {
     let mut names = header.other_columns().map(|at| &header.names[at]);
     let name = names.find(|name| name.contains("expert") || !rows.has_token_labels())?;
     Some(format!("read it as top-1, without its column '{name}': give the top-k if that is wrong"))
 }
 
-/// Counts for each step, and a router's scores, have a row for every expert.
+/// Refuses tables of per-step counts or router scores, which have a row for every expert.
 fn check_is_a_choice(reading: &Reading, header: &Header) -> Result<(), TableError> {
     let (grouping, mut seen) = (&reading.grouping, HashSet::new());
     let has_few = grouping.experts.iter().all(|&id| {

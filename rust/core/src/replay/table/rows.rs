@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::error::{TableError, push};
 use super::header::Role;
 
-/// A column that says something of each row.
+/// A column that describes each row, such as its request, step or token.
 pub(super) struct Label {
     pub role: Role,
     pub name: String,
@@ -61,7 +61,8 @@ pub(super) struct Rows {
     pub layers: Vec<u16>,
     pub labels: Vec<Label>,
     ids: Vec<i32>,
-    /// Where each row's ids end. It is empty for as long as every row is one of a token's top-k.
+    /// Where each row's ids end. Empty as long as every row holds a single expert of a token's
+    /// top-k.
     ends: Vec<u32>,
 }
 
@@ -135,7 +136,7 @@ impl Rows {
         Ok(kept)
     }
 
-    /// Numbers the layers that have rows from 0, and returns their numbers in the file.
+    /// Renumbers the layers that have rows from 0, and returns their original numbers.
     pub fn number_layers(&mut self) -> Vec<u16> {
         let mut index = vec![None; 1 << u16::BITS];
         for &layer in &self.layers {

@@ -1,4 +1,4 @@
-//! What a table's first rows say about the columns whose names say too little.
+//! Samples a table's first rows to find the roles of columns whose names are not recognised.
 
 use super::error::TableError;
 use super::header::{Header, Role};
@@ -9,18 +9,19 @@ const SAMPLE_BYTES: usize = 1 << 18;
 const MAX_OTHER_COLUMNS: usize = 16;
 const COUNT_NAMES: &str = "count counts hits freq frequency tokens ntokens numtokens tokencount";
 
-/// Amends the `header` of the rows in `text`. Faults in those are left for the full reading to find.
+/// Updates the `header` from a sample of the rows in `text`. Errors in those rows are left for the
+/// full parse to report.
 pub(super) fn survey(text: &str, header: &mut Header) -> Result<(), TableError> {
     let start = &text.as_bytes()[..text.len().min(SAMPLE_BYTES)];
     let end = start.iter().rposition(|byte| matches!(byte, b'\n' | b'\r')).unwrap_or(0);
     let columns: Vec<_> = header.other_columns().take(MAX_OTHER_COLUMNS).collect();
     let mut trial = Header { has_token_text: true, ..header.clone() };
-    // A request's label may be any text.
+    // Parse the unknown columns as requests, because that role accepts any text.
     trial.labels.extend(columns.iter().map(|&at| (Role::Request, at)));
     let Ok(mut rows) = parse(&text[..end], &trial).map(|parsed| parsed.rows) else { return Ok(()) };
     let others = rows.labels.split_off(header.labels.len());
 
-    // One or two words among numbers are gaps, such as `n/a`.
+    // One or two distinct words among numbers mark missing values, such as `n/a`.
     header.has_token_text = rows.label(Role::Token).is_some_and(|token| token.text_count() > 2);
     if !rows.is_per_expert() {
         return Ok(());
@@ -40,8 +41,8 @@ pub(super) fn survey(text: &str, header: &mut Header) -> Result<(), TableError> 
 
 type Run = std::ops::Range<usize>;
 
-/// Neighbouring rows that agree in their layer, request, step and token, but for the last such run,
-/// which may go on below the sample.
+/// The runs of adjacent rows that agree in layer, request, step and token. The last run is left
+/// out, as it may continue past the sample.
 fn runs(rows: &Rows) -> Vec<Run> {
     let is_key = |label: &&Label| matches!(label.role, Role::Request | Role::Step | Role::Token);
     let starts_run = |&row: &usize| {
@@ -52,7 +53,8 @@ fn runs(rows: &Rows) -> Vec<Run> {
     ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).collect()
 }
 
-/// It has a count's name, and differs between the experts of a layer by more than a flag does.
+/// Whether a column holds counts: it is named like one, and varies between a layer's experts by
+/// more than a 0/1 flag would.
 fn is_count(column: &Label, runs: &[Run]) -> bool {
     let varies =
         |run: &Run| column.values[run.clone()].windows(2).any(|pair| pair[0].abs_diff(pair[1]) > 1);
@@ -61,7 +63,8 @@ fn is_count(column: &Label, runs: &[Run]) -> bool {
         && 2 * runs.iter().filter(|run| varies(run)).count() > runs.len()
 }
 
-/// A batch's index, under any name, cuts the runs into parts of one length: the real top-k.
+/// Whether a column splits the runs into parts of equal length, as an index within a batch does.
+/// That length is the real top-k.
 fn divides_evenly(column: &Label, runs: &[Run]) -> bool {
     let parts = || runs.iter().flat_map(|run| column.values[run.clone()].chunk_by(i64::eq));
     let top_k = parts().next().map_or(0, <[i64]>::len);
