@@ -162,7 +162,7 @@ ROOM = np.zeros((2, 64), np.uint8)
         ({"buffer": {"up": ROOM}}, 'nothing for the part "down"'),
         ({"buffer": {"up": ROOM, "down": ROOM}}, "overlap"),
         ({"buffer": {"up": ROOM, "gate": ROOM.copy()}}, "no expert has such a part"),
-        ({"buffer": {"up": ROOM, "down": ROOM[:1].copy()}}, "unlike numbers of slots"),
+        ({"buffer": {"up": ROOM, "down": ROOM[:1].copy()}}, "different numbers of slots"),
         ({"buffer": {"up": ROOM, "down": ROOM[:, :9].copy()}}, "must have 64 bytes, but has 9"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people type and read them."""
+"""Parses, validates and formats byte sizes such as "24G"."""
 
 import operator
 import re
@@ -14,7 +14,7 @@ _LIMIT = 2**64
 
 
 def parse_size(text: str) -> int:
-    """`24GB` is decimal. `24G` and `24 GiB` are binary."""
+    """Parses a size into bytes. `24GB` is decimal; `24G` and `24 GiB` are binary."""
     if not (found := _SIZE.fullmatch(text.strip())):
         raise ValueError(f"{text!r} is not a size such as 24G, 24GB or 1.5 TiB")
     number, prefix, ending = found.groups("")
@@ -23,18 +23,18 @@ def parse_size(text: str) -> int:
 
 
 def as_bytes(name: str, size: float | str) -> int:
-    """The argument called `name`: a whole number of bytes, or text such as "24G"."""
+    """Validates the argument `name`: a whole number of bytes, or text such as "24G"."""
     if isinstance(size, str):
         try:
             size = parse_size(size)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-    # 24e9 is a natural way to write it.
+    # Accept floats such as 24e9.
     return as_count(name, int(size) if isinstance(size, float) and size.is_integer() else size)
 
 
 def as_count(name: str, count: object, least: int = 0) -> int:
-    """The argument called `name`, as an int that fits in 64 bits."""
+    """Validates the argument `name` as an integer from `least` that fits in 64 bits."""
     if isinstance(count, bool) or not isinstance(count, SupportsIndex):
         raise TypeError(f"{name} must be a whole number, got {count!r}")
     if not least <= (count := operator.index(count)) < _LIMIT:

@@ -1,4 +1,4 @@
-"""What moeplace reads from a llama.cpp command, and what it adds."""
+"""Checks the flags of a llama.cpp command, and adds those that the plug-in needs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 _OFF = ("0", "off", "false", "disabled")
 _READS_ALL = "makes llama.cpp read all experts into memory"
-# These take text that may look like a flag.
+# These flags take free text, which may itself look like a flag.
 _TEXT_FLAGS = ("-p", "--prompt", "-sys", "--system-prompt", "-r", "--reverse-prompt")
-# Their warm-up would read experts for nothing: in some builds, all of them.
+# The warm-up run of these programs would read experts needlessly: in some builds, all of them.
 _WARMING_PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-perplexity")
 
 
@@ -16,7 +16,7 @@ class _Refusal(NamedTuple):
     flags: tuple[str, ...]
     variable: str
     applies: Callable[[str], bool]
-    """Takes one value. A flag that has none gets what follows it."""
+    """Whether a value is refused. A flag that takes no value is given the next word."""
     cause: str
 
 
@@ -40,7 +40,7 @@ _REFUSALS = [
         ("--moe-cache-mib",),
         "LLAMA_ARG_MOE_CACHE_MIB",
         _is_on,
-        "reads experts past moeplace's cache",
+        "makes llama.cpp bypass moeplace's cache",
     ),
     _Refusal(
         ("--repack",),
@@ -52,7 +52,7 @@ _REFUSALS = [
 
 
 def _pairs(command: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each flag, and the word after it."""
+    """Yields each flag with the word after it."""
     for before, word, after in zip(command, command[1:], [*command[2:], ""], strict=False):
         if word.startswith("-") and before not in _TEXT_FLAGS:
             yield word.replace("_", "-"), after
@@ -63,7 +63,7 @@ def _has(command: Sequence[str], *flags: str) -> bool:
 
 
 def model_path(command: Sequence[str], environment: Mapping[str, str]) -> Path | None:
-    """The model's file, if the command names just one that exists."""
+    """The model's file, if the command names exactly one and it exists."""
     named = [value for flag, value in _pairs(command) if flag in ("-m", "--model")]
     named = named or [environment.get("LLAMA_ARG_MODEL", "")]
     return Path(named[0]) if len(named) == 1 and Path(named[0]).is_file() else None
@@ -82,20 +82,23 @@ def refuse_conflicts(command: Sequence[str], environment: Mapping[str, str]) -> 
 def adjusted(
     command: Sequence[str], environment: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command, and variables to add. Those are preferred, as they pass through a script."""
+    """Returns the adjusted command, and the environment variables to add.
+
+    Variables are preferred to flags, as they still reach llama.cpp through a wrapper script.
+    """
     command, program = list(command), Path(command[0]).name
     variables = {"LLAMA_ARG_REPACK": "0"}
     if not _has(command, "-lm", "--load-mode"):
         variables["LLAMA_ARG_LOAD_MODE"] = "mmap"
-    # Any override makes a build with its back ends linked in look for outside ones too. This one
-    # keeps the experts off a GPU, unless the user has said which of them go there.
+    # Any tensor override makes a build with linked-in back ends also load external ones. This
+    # override also keeps the experts off the GPU, unless the user has chosen which go there.
     if (
         not _has(command, "-ot", "--override-tensor")
         and "LLAMA_ARG_OVERRIDE_TENSOR" not in environment
     ):
-        is_said = _has(command, "-ncmoe", "--n-cpu-moe") or "LLAMA_ARG_N_CPU_MOE" in environment
-        variables["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU" if is_said else "exps=CPU"
-        if program == "llama-bench" and not is_said:
+        user_chose = _has(command, "-ncmoe", "--n-cpu-moe") or "LLAMA_ARG_N_CPU_MOE" in environment
+        variables["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU" if user_chose else "exps=CPU"
+        if program == "llama-bench" and not user_chose:
             command += ["-ot", "exps=CPU"]
     if program in _WARMING_PROGRAMS and not _has(command, "--warmup", "--no-warmup"):
         command.append("--no-warmup")

@@ -1,4 +1,4 @@
-"""Becoming a llama.cpp program that has the plug-in."""
+"""Starts a llama.cpp program with the plug-in loaded, for `moeplace run`."""
 
 import os
 import select
@@ -14,7 +14,8 @@ from typing import NoReturn
 from moeplace._native import DenseModelError, ModelProfile
 from moeplace.llama import flags, plugin
 
-# A program loads its back ends before its model. A GPU's driver can take a few seconds.
+# How long to wait for the plug-in to load. A program loads its back ends before its model, but a
+# GPU driver can take a few seconds.
 _LOAD_SECONDS = 20
 
 
@@ -22,16 +23,16 @@ def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
     """Replaces this process, so that the streams, signals and exit status are the program's own."""
     if shutil.which(command[0]) is None:
         raise ValueError(
-            f"{command[0]}: there is no such program; llama.cpp's are such as llama-server"
+            f"{command[0]}: there is no such program; give one of llama.cpp's, like llama-server"
         )
     if (model := flags.model_path(command, os.environ)) and _is_dense(model):
         _say(f"{model} has no routed experts, so it runs as it would without moeplace")
-        _become(command, os.environ)
+        _exec(command, os.environ)
     flags.refuse_conflicts(command, os.environ)
     library = str(plugin.library())
     if (other := os.environ.get("GGML_BACKEND_PATH", library)) != library:
         raise ValueError(
-            f"GGML_BACKEND_PATH is {other}, but llama.cpp takes only one outside back end"
+            f"GGML_BACKEND_PATH is {other}, but llama.cpp takes only one external back end"
         )
     command, variables = flags.adjusted(command, os.environ)
     inherited = {
@@ -39,11 +40,11 @@ def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
     }
     marker = _start_watcher(command[0])
     ours = {"GGML_BACKEND_PATH": library, f"{plugin.PREFIX}MARKER": marker}
-    _become(command, {**inherited, **variables, **settings, **ours})
+    _exec(command, {**inherited, **variables, **settings, **ours})
 
 
 def _is_dense(model: Path) -> bool:
-    """A file that is damaged is refused here, with its cause."""
+    """Whether the model has no routed experts. A damaged file raises here, with its cause."""
     try:
         ModelProfile.load(model)
     except DenseModelError:
@@ -55,18 +56,21 @@ def _say(message: str) -> None:
     print(f"moeplace: {message}", file=sys.stderr, flush=True)
 
 
-def _become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    # Python ignores these, and the program would inherit that.
+def _exec(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    # Python ignores these signals, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], list(command), environment)
 
 
 def _start_watcher(program: str) -> str:
-    """Leaves a process behind that warns unless the plug-in removes the file that this returns."""
+    """Starts a process that warns if the plug-in does not load, and returns a marker file's path.
+
+    The plug-in signals that it has loaded by removing that file.
+    """
     descriptor, marker = tempfile.mkstemp(prefix="moeplace-")
     os.close(descriptor)
-    # The pipe ends when the program does.
+    # The pipe closes when the program exits.
     ended, running = os.pipe()
     if child := os.fork():
         os.waitpid(child, 0)
@@ -74,7 +78,7 @@ def _start_watcher(program: str) -> str:
         os.set_inheritable(running, True)
         return marker
     try:
-        # A grandchild, as the program expects no child.
+        # Fork twice, as the program does not expect to have a child process.
         if os.fork() == 0:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             for unused in (running, 0, 1):

@@ -13,9 +13,9 @@ from moeplace._native import DenseModelError
 from moeplace.llama import plugin
 from moeplace.sizes import as_bytes
 
-_ONE_AT_A_TIME = threading.Lock()
+_LOAD_LOCK = threading.Lock()
 _IDS = weakref.WeakKeyDictionary[Any, int]()
-"""By model: the plug-in's number for it, or 0 if it has nothing to serve."""
+"""The plug-in's id for each model, or 0 if the model has no experts to serve."""
 
 
 class _Override(ctypes.Structure):
@@ -32,12 +32,15 @@ def load(
     record: plugin.StrPath | None = None,
     **keywords: Any,
 ) -> Any:
-    """An ordinary `llama_cpp.Llama`, whose routed experts are read into a cache as they are needed.
+    """Loads a `llama_cpp.Llama` whose routed experts are read into a cache on demand.
 
-    `path` is a GGUF file, or `owner/name:Q4_K_M` on the Hub. `memory`, in bytes or as text such
-    as "6G", caps all weights in host memory; without it the planner decides. The cache starts warm
-    from the file `state` if that exists, and is saved there. `record` names a file for a trace.
-    Both are written from time to time, and when the model is closed. Other keywords are `Llama`'s.
+    `path` is a GGUF file, or `owner/name:Q4_K_M` on the Hugging Face Hub. `memory`, in bytes or as
+    text such as "6G", caps all weights in host memory; without it the planner decides. `policy` is
+    the eviction policy, and `look_ahead` prefetches the next layer's likely experts.
+
+    The cache starts warm from the file `state` if that exists, and is saved there. `record` names a
+    file for a routing trace. Both are written periodically, and when the model is closed. Other
+    keywords are passed to `Llama`.
     """
     extras.require("llama", "moeplace.llama.load")
     for name, refused in (("use_mmap", False), ("use_mlock", True)):
@@ -51,12 +54,12 @@ def load(
     import llama_cpp
 
     handle = ctypes.c_void_p(llama_cpp.llama_cpp._lib._handle)
-    with _ONE_AT_A_TIME:
+    with _LOAD_LOCK:
         _check(native.moeplace_start_load(handle, (ctypes.c_char_p * (len(entries) + 1))(*entries)))
         try:
-            model = _adjusted()(file, **keywords)
+            model = _llama_subclass()(file, **keywords)
         finally:
-            # The plug-in's cause takes the place of llama-cpp-python's "failed to load".
+            # The plug-in's error replaces llama-cpp-python's generic "failed to load".
             _check(native.moeplace_finish_load(ctypes.byref(number)))
     model.__class__, _IDS[model] = llama_cpp.Llama, number.value
     if not number.value:
@@ -65,7 +68,7 @@ def load(
 
 
 def stats(llm: Any) -> ExpertCacheStats:
-    """A snapshot of the counters of a model from `load`."""
+    """Returns a snapshot of the expert cache's counters, for a model from `load`."""
     if not hasattr(llm, "model_path") or llm not in _IDS:
         raise TypeError(f"llm must come from moeplace.llama.load, got {type(llm).__name__}")
     if (counts := _plug_in().moeplace_stats(ctypes.c_uint64(_IDS[llm]))) is None:
@@ -91,7 +94,10 @@ def _check(cause: bytes | None) -> None:
 
 
 def _first_file(source: plugin.StrPath) -> str:
-    """llama.cpp takes only the first file of a split model, and gives no cause for a bad one."""
+    """Validates a model and returns its first shard, which is the path that llama.cpp takes.
+
+    llama.cpp itself would not say what is wrong with a bad file.
+    """
     path = hub.local_copy(source)
     try:
         return str(Checkpoint(path).shards[0])
@@ -100,8 +106,8 @@ def _first_file(source: plugin.StrPath) -> str:
 
 
 @functools.cache
-def _adjusted() -> Any:
-    """`Llama` has no keywords for these settings, so a subclass changes them before it loads."""
+def _llama_subclass() -> Any:
+    """A subclass of `Llama` that changes load settings for which `Llama` has no keywords."""
     import llama_cpp
 
     cpu_buffer_type = llama_cpp.llama_cpp._lib.ggml_backend_cpu_buffer_type
@@ -111,10 +117,11 @@ def _adjusted() -> Any:
     class Llama(llama_cpp.Llama):
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)
-            # By then it has filled in the model's settings, but not used them.
+            # At this point `Llama.__init__` has filled in `model_params`, but not used them.
             if name == "context_params":
                 settings: Any = self.model_params
-                # Repacking would change low bits, and with a LoRA it would not map the file.
+                # Repacking would change the output's low bits. With a LoRA adapter, `Llama` would
+                # otherwise not memory-map the file.
                 settings.use_extra_bufts = False
                 settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
                 if settings.n_gpu_layers:

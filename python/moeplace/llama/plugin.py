@@ -1,4 +1,4 @@
-"""Where the plug-in is, and the variables that configure it."""
+"""Locates the llama.cpp plug-in, and builds the environment variables that configure it."""
 
 import os
 import sys
@@ -23,7 +23,10 @@ def library() -> Path:
 def variables(
     memory: int | None, policy: str, look_ahead: bool, **files: StrPath | None
 ) -> dict[str, str]:
-    """The plug-in's `settings.rs` reads these. `files` are state, stats, record and marker."""
+    """The variables that rust/ggml/src/settings.rs reads.
+
+    The keywords in `files` may be state, stats, record and marker.
+    """
     if policy not in POLICIES:
         raise ValueError(f"policy must be predictive, lru or lfu, got {policy!r}")
     values = {

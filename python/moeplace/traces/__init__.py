@@ -1,4 +1,4 @@
-"""Recorded routing: its file formats, and its replay."""
+"""Routing traces: reading their file formats, and replaying them through a pool."""
 
 from moeplace.traces.replay import simulate
 from moeplace.traces.trace import Trace

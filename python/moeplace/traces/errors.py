@@ -1,12 +1,13 @@
-"""`ShapeError`."""
+"""The error for a trace file whose shape is unknown or wrong."""
 
 from collections.abc import Callable
 
 
 class ShapeError(ValueError):
-    """A trace file does not say its shape, or does not have the one that was given.
+    """A trace file does not state its shape, or does not have the shape that was given.
 
-    Its advice names arguments, which a command line spells differently from `Trace.load`.
+    The message names the arguments to give. They are kept separately, because the command line
+    spells them differently from `Trace.load`.
     """
 
     def __init__(self, cause: str, *keywords: str) -> None:

@@ -1,4 +1,4 @@
-"""Fitting what a file holds to what the user says of it, and checking that they agree."""
+"""Reconciles a trace file's contents with the model or shape that the user gave."""
 
 from itertools import permutations
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _TOO_MANY_LAYERS = 200
 
 
 class Given(NamedTuple):
-    """The keywords of `Trace.load`. Each number overrules the model's."""
+    """The keywords of `Trace.load`. An explicit number overrides the model's."""
 
     model: ModelProfile | None
     num_experts: int | None
@@ -33,14 +33,14 @@ class Given(NamedTuple):
         return Shape(self.num_layers or self.model.num_layers, self.top_k or self.model.top_k)
 
     def layer_counts(self) -> set[int]:
-        """Engines record all layers, or only those with experts."""
+        """The acceptable numbers of layers: engines record all layers, or only the MoE ones."""
         if self.num_layers or self.model is None:
             return {self.num_layers} if self.num_layers else set()
         return {self.model.num_layers, len(self.model.moe_layers)}
 
 
 def fit(file: Recording, given: Given) -> int:
-    """Mends `file` where that is certain, and returns its number of experts."""
+    """Validates `file`, repairs it where that is unambiguous, and returns its number of experts."""
     if file.experts.ndim == 3 and file.experts.size:
         _put_tokens_first(file, given)
         recorded_layers = file.experts.shape[1]
@@ -49,7 +49,7 @@ def fit(file: Recording, given: Given) -> int:
         _check_layers(file, given, recorded_layers)
         _check_top_k(file, given)
         if not file.is_native and file.layer_numbers is None and file.step is None:
-            _note_what_no_router_does(file)
+            _note_implausible_routing(file)
         if file.layer_numbers is not None and file.model_layers is None:
             _note_copies(file)
     count = _count_experts(file, given)
@@ -65,7 +65,10 @@ def _mismatch(name: str, found: object, expected: object, given: Given) -> Value
 
 
 def _put_tokens_first(file: Recording, given: Given) -> None:
-    """Stacking each layer's routing gives `[layers, tokens, top_k]`."""
+    """Transposes the ids to `[tokens, layers, top_k]`, if the known shape shows another order.
+
+    Stacking each layer's routing, for example, gives `[layers, tokens, top_k]`.
+    """
     layers, top_k, shape = given.layer_counts(), given.shape().top_k, file.experts.shape
     if file.layer_numbers is not None or not layers:
         return
@@ -85,7 +88,10 @@ def _put_tokens_first(file: Recording, given: Given) -> None:
 
 
 def _drop_zeros(file: Recording) -> None:
-    """Engines start from zeros, which dense layers and cached tokens never write."""
+    """Drops all-zero layers and tokens.
+
+    Engines record into a zeroed buffer, which dense layers and prefix-cached tokens never write to.
+    """
     is_dense = file.experts.max(axis=(0, 2)) == 0
     if is_dense.all():
         raise ValueError("every id is zero: the engine did not capture its routing")
@@ -105,12 +111,13 @@ def _drop_zeros(file: Recording) -> None:
 
 
 def _check_layers(file: Recording, given: Given, recorded: int) -> None:
-    """The file had this many layers before those of zeros were dropped."""
+    """Checks the number of layers. `recorded` counts them before all-zero ones were dropped."""
     model, allowed, kept = given.model, given.layer_counts(), file.experts.shape[1]
     if not allowed:
         return
     if model and not given.num_layers:
-        # llama.cpp records only its cached layers, and may count those that predict further tokens.
+        # llama.cpp records only its cached layers, and its layer count may include the multi-token
+        # prediction (MTP) layers.
         if file.model_layers not in (None, model.num_layers, model.num_layers + model.mtp_layers):
             raise _mismatch("num_layers", file.model_layers, model.num_layers, given)
         routed = int((file.experts.max(axis=(0, 2)) >= 0).sum())
@@ -124,14 +131,14 @@ def _check_layers(file: Recording, given: Given, recorded: int) -> None:
 
 
 def _check_top_k(file: Recording, given: Given) -> None:
-    """A recorder may pad every list to a width of its own."""
+    """Checks the top-k. A wider file is accepted if the extra columns are only padding."""
     top_k, width = given.shape().top_k, file.experts.shape[2]
     if top_k is not None and (width < top_k or (file.experts[..., top_k:] >= 0).any()):
         raise _mismatch("top_k", width, top_k, given)
 
 
-def _note_what_no_router_does(file: Recording) -> None:
-    """For a bare array, whose axes and values nothing else vouches for."""
+def _note_implausible_routing(file: Recording) -> None:
+    """Warns if a bare array does not look like routing, as nothing else confirms its layout."""
     tokens, layers, _ = file.experts.shape
     if _repeated_share(file) > 0.5:
         file.notices.append("most ids repeat within a token's top-k: are they counts or flags?")
@@ -143,7 +150,7 @@ def _note_what_no_router_does(file: Recording) -> None:
 
 
 def _repeated_share(file: Recording) -> float:
-    """The share of the ids that name an expert again within one top-k list."""
+    """The fraction of ids that repeat an expert within one top-k list."""
     ids = np.sort(file.experts[:_SAMPLE_TOKENS])
     return float(((ids[..., 1:] == ids[..., :-1]) & (ids[..., 1:] >= 0)).sum() / max(ids.size, 1))
 
@@ -157,7 +164,7 @@ def _check_is_no_mask(file: Recording, num_experts: int) -> None:
 
 
 def _note_copies(file: Recording) -> None:
-    """Under tensor parallelism every GPU may write the same rows, with no column that says so."""
+    """Warns of duplicated tokens: under tensor parallelism, every GPU may write the same rows."""
     digests = np.array([hash(token.tobytes()) for token in file.experts[:_MAX_COMPARED_TOKENS]])
     counts = np.unique(digests, return_counts=True)[1]
     if len(counts) >= 16 and (copies := np.gcd.reduce(counts)) > 1:

@@ -1,4 +1,4 @@
-"""`simulate`."""
+"""`simulate`, which replays a trace through an expert pool."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
     """Replays `trace` through a new pool, with a call for each step and layer.
 
     It takes the keywords of `ExpertPool`, where `policy` may also be "class-lru", which is
-    llama.cpp's, or "optimal", which knows the future. There are two more:
+    llama.cpp's, or "optimal", which is Belady's algorithm. There are two more keywords:
 
         concurrency: Runs this many requests at a time, as `Trace.interleaved` does. By default
             the steps are those that were recorded.
-        warmup: Leaves out of the counts the steps that replay this many decode tokens first.
+        warmup: Replays this many decode tokens before it starts to count.
 
     The GIL is released, so several threads can replay at once.
     """
@@ -34,13 +34,13 @@ def simulate(trace: Trace, **keywords: Any) -> _native.SimulationResult:
 def replay(
     trace: Trace, keywords: dict[str, Any], pause: Callable[[], None]
 ) -> _native.SimulationResult:
-    """`pause` is called now and then, and may raise to stop the replay."""
+    """Runs a replay. `pause` is called periodically, and may raise to stop it."""
     per_token = trace.step, trace.request, trace.prefill
     return _native.replay(trace.experts, trace.num_experts, *per_token, keywords, pause)
 
 
 def figures(result: _native.SimulationResult) -> Row:
-    """All that a replay counted."""
+    """Every counter and rate of a replay, by name."""
     more = ["cold_loads", "steps", "median_step_misses", "p99_step_misses"]
     more += ["prompts", "prompt_tokens", "prompt_misses"]
     return result.to_dict() | {name: getattr(result, name) for name in more}

@@ -25,7 +25,7 @@ def most_routed(trace: Trace, slots: int) -> NDArray[np.bool_]:
 
 
 def pool_keywords(trace: Trace, policy: str, slots: int) -> dict[str, Any]:
-    """How one of `POLICIES` is run with this many slots in all."""
+    """The `ExpertPool` keywords that run one of `POLICIES` with this many slots in total."""
     if policy in ("lru-per-layer", "tide"):
         each, spare = divmod(slots, trace.num_layers)
         shares = [each + (layer < spare) for layer in range(trace.num_layers)]
@@ -35,7 +35,7 @@ def pool_keywords(trace: Trace, policy: str, slots: int) -> dict[str, Any]:
 
 
 class Setup(NamedTuple):
-    """All that varies in a sweep, apart from the number of slots."""
+    """The settings that vary within a sweep, apart from the number of slots."""
 
     concurrency: int | None
     policy: str
@@ -43,7 +43,7 @@ class Setup(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What a replay should reach."""
+    """A goal, such as a hit rate, for which a sweep finds the fewest slots."""
 
     name: str
     is_met: Callable[[Row], bool]
@@ -51,7 +51,7 @@ class Target(NamedTuple):
 
 @dataclass
 class Sweep:
-    """What all replays share."""
+    """A set of replays of one trace, and the settings that they share."""
 
     traces: dict[int | None, Trace]
     """By concurrency. None stands for the steps as they were recorded."""
@@ -62,12 +62,12 @@ class Sweep:
     _has_ended: Event = field(default_factory=Event)
 
     def run(self, jobs: Sequence[tuple[Setup, int | Target]]) -> Iterator[Row]:
-        """A row for each number of slots or target, in the order that they finish, on all cores."""
+        """Runs the `jobs` on all cores, and yields a row for each as it finishes."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         threads = ThreadPoolExecutor(cores)
         try:
             runs = [
-                threads.submit(self._least, setup, size)
+                threads.submit(self._fewest_slots, setup, size)
                 if isinstance(size, Target)
                 else threads.submit(self._replay, setup, size)
                 for setup, size in jobs
@@ -100,10 +100,10 @@ class Sweep:
             row["p99_step_stall_ms"] = result.p99_step_misses * copy_ms
         return row
 
-    def _least(self, setup: Setup, target: Target) -> Row:
-        """By bisection: a size that meets the target, where one slot less does not.
+    def _fewest_slots(self, setup: Setup, target: Target) -> Row:
+        """Bisects for a number of slots that meets the target, where one slot fewer does not.
 
-        If none does, the row is that of a slot for every expert.
+        If no size meets it, the row is that of a pool with a slot for every expert.
         """
         trace = self.traces[setup.concurrency]
         best = self._replay(setup, trace.num_layers * trace.num_experts)

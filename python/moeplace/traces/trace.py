@@ -1,4 +1,4 @@
-"""`Trace`."""
+"""`Trace`, the in-memory form of recorded routing, and helpers for joining traces."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class Trace:
     Attributes:
         experts: int32 `[tokens, layers, top_k]`, with -1 where nothing was recorded.
         num_experts: Routed experts in each layer.
-        step: int64 `[tokens]`. Neighbouring tokens with one value were one forward pass. By
+        step: int64 `[tokens]`. Neighbouring tokens with equal values were one forward pass. By
             default each token is a step.
         request: int64 `[tokens]`. By default, row i of a decode step continues row i of the step
             before, and a prefill belongs to row 0.
-        prefill: bool `[tokens]`. By default no token is.
+        prefill: bool `[tokens]`. Which tokens belong to a prompt; by default none.
     """
 
     __slots__ = ("experts", "num_experts", "prefill", "request", "step")
@@ -69,17 +69,17 @@ class Trace:
 
     @property
     def num_tokens(self) -> int:
-        """Tokens, prefill included."""
+        """The number of tokens, prompt tokens included."""
         return len(self.experts)
 
     @property
     def num_layers(self) -> int:
-        """Layers that have routed experts."""
+        """The number of layers that have routed experts."""
         return int(self.experts.shape[1])
 
     @property
     def top_k(self) -> int:
-        """Ids for each token and layer."""
+        """The number of expert ids for each token and layer."""
         return int(self.experts.shape[2])
 
     @classmethod
@@ -94,12 +94,15 @@ class Trace:
     ) -> Self:
         """Reads an .npz, .npy, llama.cpp, CSV or JSON trace, which may be gzipped.
 
-        The keywords give what the file does not say, and must agree with it. `model`, a
-        `ModelProfile` or its source, stands in for them. Whatever is left out, such as dense layers
-        of zeros or a last record that was cut, gets a warning. A file that cannot be read for
-        certain is a `ValueError` that names it. Nothing is unpickled.
+        `num_experts`, `num_layers` and `top_k` supply what the file does not state, and must agree
+        with what it does. `model`, a `ModelProfile` or anything that `ModelProfile.load` takes,
+        supplies all three.
+
+        Anything that is dropped, such as all-zero dense layers or a truncated last record, gives a
+        warning. An invalid or ambiguous file raises a `ValueError` that names it. Nothing is
+        unpickled.
         """
-        # Imported here, so that a server that reads no trace is spared zipfile, gzip and csv.
+        # Imported here, so that a server that reads no trace does not load zipfile, gzip and csv.
         from moeplace.traces import fitting, formats
 
         if model is not None and not isinstance(model, _native.ModelProfile):
@@ -132,7 +135,7 @@ class Trace:
         keep = ~self.prefill
         step, runs = self.step[keep], step_numbers(self.step)[keep]
         if ((np.diff(step) == 0) & (np.diff(runs) != 0)).any():
-            step = runs  # Only a prefill kept two steps with one value apart.
+            step = runs  # Two steps with equal values were separated only by a prefill.
         return Trace(self.experts[keep], self.num_experts, step=step, request=self.request[keep])
 
     def interleaved(self, concurrency: int) -> Trace:
@@ -157,7 +160,7 @@ class Trace:
 
 
 def joined(traces: Sequence[Trace]) -> Trace:
-    """Traces of one shape, one after another. They share no step and no request."""
+    """Concatenates traces of one shape, renumbering so that they share no step or request."""
     if len(traces) == 1:
         return traces[0]
     steps, requests, next_step, next_request = [], [], 0, 0
@@ -175,7 +178,7 @@ def joined(traces: Sequence[Trace]) -> Trace:
 
 
 def step_numbers(step: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each token's forward pass, counted from 0. A trace may use one value for several."""
+    """Each token's forward pass, numbered from 0. A trace may reuse a `step` value later on."""
     numbers: NDArray[np.int64] = np.cumsum(np.diff(step, prepend=step[:1]) != 0)
     return numbers
 

@@ -1,4 +1,4 @@
-"""Reading trace files. The format is told from the content, never from the name."""
+"""Reads trace files. The format is detected from the content, never from the file name."""
 
 import gzip
 import io
@@ -28,7 +28,7 @@ _TEXT_GROWTH = 5
 
 
 def read(path: StrPath, shape: Shape) -> Recording:
-    """What the file holds. `shape` is used only where the file leaves its own open."""
+    """Reads a trace file. `shape` is used only where the file does not state its own."""
     data, is_cut = _read_bytes(Path(path))
     if not is_cut:
         return _parse(data, shape)
@@ -51,7 +51,7 @@ def _parse(data: bytes, shape: Shape) -> Recording:
 
 
 def _read_bytes(path: Path) -> tuple[bytes, bool]:
-    """Also returns whether they are gzip data that ends early."""
+    """Returns the file's bytes, decompressed, and whether they were truncated gzip data."""
     with path.open("rb") as file:
         _check_size(os.fstat(file.fileno()).st_size)
         if not file.peek(2).startswith(_GZIP_MAGIC):
@@ -63,7 +63,7 @@ def _read_bytes(path: Path) -> tuple[bytes, bool]:
 
 
 def _read_within_limits(file: io.BufferedIOBase) -> tuple[bytes, bool]:
-    """Neither a pipe nor gzip data says beforehand how long it is."""
+    """Reads in chunks and checks the limits on the way, as pipes and gzip give no size up front."""
     buffer, growth, next_check = io.BytesIO(), 0, 0
     try:
         while chunk := file.read1(_CHUNK_BYTES):
@@ -79,7 +79,10 @@ def _read_within_limits(file: io.BufferedIOBase) -> tuple[bytes, bool]:
 
 
 def _check_start(start: bytes) -> int:
-    """Refuses what is no trace at once. Returns how many times its size it may take in memory."""
+    """Refuses an unsupported format by its first bytes.
+
+    Returns the memory that reading the file may take, as a multiple of its size.
+    """
     if start.startswith(_BINARY):
         return 2
     for magic, cause in _UNREADABLE.items():

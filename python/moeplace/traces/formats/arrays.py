@@ -1,4 +1,4 @@
-"""numpy's files, without pickles: the native `.npz`, and a bare `.npy` of ids."""
+"""numpy's formats, without pickles: the native `.npz` trace, and a bare `.npy` of ids."""
 
 import io
 import math
@@ -23,7 +23,7 @@ FIELDS = ("experts", "num_experts", "step", "request", "prefill")
 
 
 def read_npz(data: bytes) -> Recording:
-    """Arrays with other names than `FIELDS` are ignored."""
+    """Reads an `.npz`. Arrays whose names are not in `FIELDS` are ignored."""
     if not zipfile.is_zipfile(io.BytesIO(data)):
         raise ValueError("the archive is cut short")
     fields = {}
@@ -68,7 +68,7 @@ def write_npz(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
 
 
 def read_npy(data: bytes) -> NDArray[Any]:
-    """Each call of `numpy.save` on an open file adds an array. They are taken as further tokens."""
+    """Reads an `.npy`. Arrays that repeated `numpy.save` calls appended are further tokens."""
     file, parts = io.BytesIO(data), []
     while not parts or data.startswith(NPY_MAGIC, file.tell()):
         parts.append(_read_array(file, len(data)))
@@ -83,7 +83,7 @@ def read_npy(data: bytes) -> NDArray[Any]:
 
 
 def _check_directory(archive: zipfile.ZipFile, data: bytes) -> None:
-    """Damage to the list of members could hide an optional array, so they are counted."""
+    """Checks the archive's member count, as a damaged directory could hide an optional array."""
     end = data[-len(archive.comment) - 22 :]
     count = int.from_bytes(end[10:12], "little")
     if end.startswith(b"PK\5\6") and count not in (len(archive.infolist()), 0xFFFF):
@@ -91,7 +91,7 @@ def _check_directory(archive: zipfile.ZipFile, data: bytes) -> None:
 
 
 def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
-    """numpy allocates whatever a header claims, so the claim is checked first."""
+    """Reads one array. Its header is checked first, as numpy allocates whatever that claims."""
     start = file.tell()
     is_first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -105,7 +105,7 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
         raise ValueError(f"it holds an array of {dtype}, not of integers")
     check_ids(shape)
     if math.prod(shape) * dtype.itemsize > size - file.tell():
-        raise ValueError(f"it is cut: an array is too short for its shape {shape}")
+        raise ValueError(f"it is cut short: an array is too short for its shape {shape}")
     check_array(shape, dtype.itemsize)
     file.seek(start)
     array: NDArray[Any] = npy.read_array(file, allow_pickle=False)

@@ -1,4 +1,4 @@
-"""The objects in a file of JSON: one, a list, one on each line, or a saved event stream."""
+"""Splits JSON text into objects: a single one, a list, JSON lines, or server-sent events."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from moeplace.traces.formats.recording import counted
 
 _BETWEEN = re.compile(r"(?:[\s,\ufeff]+|data:|\[DONE\]|(\[)(?=\s*[{\]])|(\]))?")
-"""What may stand between two objects. A list's brackets are the groups."""
+"""The separators between two objects. Groups 1 and 2 capture a list's brackets."""
 _OBJECT = re.compile(r'\{\s*["}]')
 _END_OF_NOISE = re.compile(r'[\r\n]|\{"|$')
 _END_OF_DAMAGE = re.compile(r"[\r\n](?=\{|data:)")
@@ -17,7 +17,7 @@ _MAX_DAMAGED = 100
 
 
 def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
-    """Passes over log lines, damaged objects and a last one that was cut, and notes each kind."""
+    """Yields the objects. Skips log lines and damaged or truncated objects, adding `notices`."""
     decoder, at, open_lists, noise = json.JSONDecoder(), 0, 0, 0
     damaged: list[json.JSONDecodeError] = []
     has_any = is_cut = False
@@ -25,7 +25,7 @@ def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
         if (gap := _BETWEEN.match(text, at)) and gap.end() > at:
             at, open_lists = gap.end(), open_lists + bool(gap[1]) - bool(gap[2])
         elif not _OBJECT.match(text, at) and (end := _END_OF_NOISE.search(text, at + 1)):
-            # A proxy's error may have no line end before the next response.
+            # A proxy's error text may run into the next response without a line break.
             at, noise = end.start(), noise + 1
         else:
             try:
@@ -54,9 +54,10 @@ def objects(text: str, notices: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _next_record(text: str, start: int, fault: int) -> int | None:
-    """Where reading can go on after a damaged record.
+    """The offset at which reading can resume after a damaged record.
 
-    If its writer was stopped, the next record follows on the same line, and starts the same way.
+    If the writer was killed mid-record, the next record follows on the same line, and starts with
+    the same characters.
     """
     opening = text[start : start + 5]
     if (at := text.find(opening, max(fault - 2, start + 1), fault + len(opening))) > 0:
@@ -66,6 +67,6 @@ def _next_record(text: str, start: int, fault: int) -> int | None:
 
 
 def _is_at_the_end(error: json.JSONDecodeError) -> bool:
-    """The error is at the start of an unfinished string, or of a few letters such as `nul`."""
+    """Whether the error is due to truncation: an unfinished string, or a stub such as `nul`."""
     rest = error.doc[error.pos : error.pos + 64].strip()
     return error.msg.startswith("Unterminated") or (len(rest) < 10 and "}" not in rest)

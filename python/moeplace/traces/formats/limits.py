@@ -1,4 +1,4 @@
-"""The limits that every reader keeps to. A file that claims more is refused before it is read."""
+"""Size limits for all trace readers. A file that claims more is refused before it is read."""
 
 import math
 import resource
@@ -10,7 +10,7 @@ from moeplace.sizes import format_size
 MAX_IDS = 1 << 29
 """The most ids in a trace file."""
 MAX_BYTES = 1 << 32
-"""The largest file, after gzip."""
+"""The largest file size, after decompression."""
 
 # What a `Trace` takes for each id, and for each token while it is built.
 _ID_BYTES, _TOKEN_BYTES = 4, 64
@@ -23,14 +23,14 @@ def check_ids(shape: tuple[int, ...]) -> None:
 
 
 def check_array(shape: tuple[int, ...], item_bytes: int) -> None:
-    """For ids of this `shape` and size, and the `Trace` that is made of them."""
+    """Checks the limits for an array of ids, and for the `Trace` that will be built from it."""
     check_ids(shape)
     tokens = shape[0] if len(shape) == 3 else 0
     check_memory(math.prod(shape) * (item_bytes + _ID_BYTES) + tokens * _TOKEN_BYTES)
 
 
 def check_memory(size: int) -> None:
-    """In a container, taking too much would end the process with no message."""
+    """Raises if `size` bytes are not free, as a container would kill the process silently."""
     if size > _NEGLIGIBLE_BYTES and (free := free_bytes()) is not None and size > free:
         raise ValueError(
             f"reading it needs {format_size(size)} of memory or more, and only "
@@ -39,7 +39,7 @@ def check_memory(size: int) -> None:
 
 
 def free_bytes() -> int | None:
-    """What the machine, any container and `ulimit -v` leave to this process."""
+    """The memory available to this process, within any container's limit and `ulimit -v`."""
     rooms = [host.free_bytes()]
     limit, usage = resource.getrlimit(resource.RLIMIT_AS)[0], Path("/proc/self/statm")
     if limit != resource.RLIM_INFINITY and usage.exists():

@@ -1,4 +1,4 @@
-"""The file that llama.cpp writes to `LLAMA_MOE_CACHE_TRACE`: a header, then a record per lookup."""
+"""Reads MCT1, llama.cpp's `LLAMA_MOE_CACHE_TRACE` file: a header, then a record per lookup."""
 
 import struct
 from array import array
@@ -13,7 +13,10 @@ _RECORD = struct.Struct("<3i")
 
 
 def read(data: bytes) -> Recording:
-    """A step ends where the layer stops rising. Layers without records are left out."""
+    """Reads a trace. A new step starts where the layer number stops rising.
+
+    Layers without records are left out.
+    """
     try:
         model_layers, num_experts, start = _read_header(data)
     except struct.error as error:
@@ -45,7 +48,7 @@ def read(data: bytes) -> Recording:
         layer_numbers=layers.tolist(),
         model_layers=model_layers,
         # llama.cpp does not flush the file before it exits.
-        notices=["it is cut short, as that of a running server is: read its whole steps"] * is_cut,
+        notices=["it is cut short, as a running server's trace is: read its whole steps"] * is_cut,
     )
 
 
@@ -62,7 +65,7 @@ def _read_header(data: bytes) -> tuple[int, int | None, int]:
 
 
 def _find_records(data: bytes, at: int) -> tuple["array[int]", bool]:
-    """Each whole record's layer, top-k, number of ids and their place, and whether more follows."""
+    """Returns each whole record's layer, top-k, id count and offset, and whether bytes remain."""
     records = array("q")
     while at + _RECORD.size <= len(data):
         layer, top_k, count = _RECORD.unpack_from(data, at)

@@ -1,4 +1,4 @@
-"""What every reader returns, and what it is told."""
+"""The types that all trace readers share: the user's `Shape`, and the resulting `Recording`."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from moeplace.traces.errors import ShapeError
 
 
 class Shape(NamedTuple):
-    """What the user says of a file that does not say it itself."""
+    """The dimensions that the user gave, for a file that does not state them."""
 
     num_layers: int | None
     top_k: int | None
 
     def applied_to(self, ids: NDArray[Any]) -> NDArray[Any]:
-        """`ids` as `[tokens, layers, top_k]`, if they have fewer dimensions."""
+        """Reshapes `ids` to `[tokens, layers, top_k]`, if they have fewer dimensions."""
         if ids.ndim not in (1, 2):
             return ids
         top_k = self.top_k or (ids.shape[1] if ids.ndim == 2 else None)
@@ -24,7 +24,9 @@ class Shape(NamedTuple):
             raise ShapeError("it does not say its shape", *self._fields)
         token = f"{self.num_layers} layers x top-{top_k}"
         if ids.ndim == 2 and ids.shape[1] not in (top_k, self.num_layers * top_k):
-            raise ValueError(f"its rows of {ids.shape[1]} ids are no layer and no token of {token}")
+            raise ValueError(
+                f"its rows of {ids.shape[1]} ids are neither one layer nor one token of {token}"
+            )
         if ids.size % (self.num_layers * top_k):
             raise ValueError(
                 f"its {ids.size} ids are not whole tokens of {token}; num_layers counts dense "
@@ -35,7 +37,7 @@ class Shape(NamedTuple):
 
 @dataclass
 class Recording:
-    """The arguments of `Trace`, as far as a file has them, and what else it says."""
+    """A file's contents: the arguments of `Trace` that it has, plus metadata and notices."""
 
     experts: NDArray[Any]
     num_experts: int | None = None
@@ -46,12 +48,12 @@ class Recording:
     layer_numbers: list[int] | None = None
     """The model's numbers of the recorded layers, if the file names them."""
     model_layers: int | None = None
-    """All of the model's layers, if the file is of only some and says how many there are."""
+    """The model's total number of layers, if the file records only some but states the total."""
     notices: list[str] = field(default_factory=list)
 
 
 def prompts_as_steps(request: NDArray[Any], prefill: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """Steps for requests that ran one at a time: a prompt is one, and so is each decode token."""
+    """Numbers the steps of requests that ran one at a time: one per prompt and per decode token."""
     continues = np.zeros(len(prefill), bool)
     continues[1:] = prefill[1:] & prefill[:-1] & (request[1:] == request[:-1])
     steps: NDArray[np.int64] = np.cumsum(~continues) - 1

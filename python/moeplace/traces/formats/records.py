@@ -1,4 +1,4 @@
-"""JSON: records with the columns of a table, or an engine's responses."""
+"""Reads JSON traces: records whose keys are a table's columns, or an engine's responses."""
 
 import csv
 import io
@@ -40,13 +40,13 @@ def read(text: str, shape: Shape) -> Recording:
 
 
 def _unwrapped(records: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A script may save its rows as one list, beside facts about the run or a token."""
+    """Flattens records that hold a list of rows next to metadata about the run or a token."""
     for record in records:
         if _columns(tuple(record)) or not (lists := list(filter(_has_rows, record.values()))):
             yield record
             continue
         facts = {name: value for name, value in record.items() if not _has_rows(value)}
-        # A label, such as the token, holds for each of the rows.
+        # A label in the outer record, such as the token, applies to each of its rows.
         labels = {n: v for n, v in facts.items() if n in _columns((n, "layer", "expert"))}
         if not labels:
             yield facts
@@ -61,7 +61,7 @@ def _has_rows(value: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def _columns(keys: tuple[str, ...]) -> list[str]:
-    """The keys that a table knows, if they are enough for a row."""
+    """The keys that the table reader recognises. Empty unless they include layer and experts."""
     names = [key.encode(errors="replace").decode() for key in keys]
     return sorted(keys[at] for at in _native.known_columns(names) or ())
 
@@ -72,7 +72,7 @@ def _read_rows(
     records: Iterator[dict[str, Any]],
     shape: Shape,
 ) -> Recording:
-    """They are written as CSV, so that one reader makes and checks the tokens of both."""
+    """Converts the records to CSV, so that the table reader groups and checks their tokens."""
     table = io.TextIOWrapper(data := io.BytesIO(), "utf-8", "replace", newline="")
     writer, skipped, rows = csv.writer(table), 0, 0
     writer.writerow(names)
@@ -97,9 +97,10 @@ def _read_rows(
 
 
 def _rows(values: list[Any]) -> list[list[Any]]:
-    """A record with a list of top-k lists is a batch. Its other lists have an item for each.
+    """Expands a record's values into table rows.
 
-    So is a record with nothing but lists, which are a table's columns.
+    A record with a list of top-k lists is a batch, and its other lists have one item per row. A
+    record with nothing but lists holds a table's columns. Any other record is one row.
     """
     lists = [value for value in values if type(value) is list and value]
     batch = next((value for value in lists if type(value[0]) is list), None)

@@ -1,4 +1,4 @@
-"""Responses of vLLM and SGLang with routed experts."""
+"""Reads the `routed_experts` field of saved vLLM and SGLang responses."""
 
 import base64
 import re
@@ -16,13 +16,13 @@ from moeplace.traces.formats.recording import Recording, Shape, counted, prompts
 
 _ERROR = "skipped {} with an error"
 _EMPTY = "skipped {} whose routed_experts is empty"
-_NO_COUNTS = "found no token counts in {}, whose prompts so count as decode"
+_NO_COUNTS = "found no token counts in {}, so their prompts count as decode"
 _SHORT = "found fewer rows than tokens in {}: prompt rows were skipped, or the shape is wrong"
 _FIRST_CHOICE = "found the routing of only one of several choices in {}"
 _ESTIMATED = "estimated where each prompt ends in {}, whose token counts are sums over prompts"
 
 Notices = Counter[str]
-"""How many responses each of those messages is about."""
+"""For each of the messages above, the number of responses that it applies to."""
 
 
 def is_response(record: dict[str, Any]) -> bool:
@@ -85,7 +85,7 @@ def _holders(node: Any, key: str) -> Iterator[dict[str, Any]]:
 def _requests(
     response: dict[str, Any], shape: Shape, notices: Notices
 ) -> list[tuple[NDArray[Any], int]]:
-    """Each choice's ids, and how many of its rows are the prompt."""
+    """Returns each choice's ids, and how many of its rows belong to the prompt."""
     holders = [found for found in _holders(response, "routed_experts") if found["routed_experts"]]
     if not holders:
         is_error = response.get("object") == "error" or "detail" in response
@@ -139,9 +139,10 @@ def _prompts_of_choices(
     generated: int | None,
     notices: Notices,
 ) -> list[int]:
-    """The prompt rows of each of the `holders` of routing, which have this many `rows` in all.
+    """How many of each choice's `rows` belong to its prompt. `holders` are those with routing.
 
-    A response counts each prompt once, however many choices it has, and the tokens of all choices.
+    A response's usage counts each prompt once, however many choices it has, and sums the generated
+    tokens of all choices.
     """
     count = max(len(choices), len(holders))
     is_partial = len(holders) < count
@@ -175,7 +176,7 @@ def _prompts_of_choices(
 
 
 def _generated(choice: dict[str, Any]) -> int:
-    """Its tokens, where the request asked for their ids or log-probabilities; otherwise 0."""
+    """A choice's number of generated tokens, from their ids or log-probabilities; otherwise 0."""
     logprobs = choice["logprobs"] if isinstance(choice.get("logprobs"), dict) else {}
     tokens = choice.get("token_ids") or logprobs.get("content")
     return len(tokens) if isinstance(tokens, list) else 0
@@ -193,7 +194,7 @@ def _has_shape(capture: Any) -> bool:
 
 
 def _decode(capture: Any, shape: Shape) -> NDArray[Any]:
-    """vLLM sends a whole .npy file; SGLang sends bare int32."""
+    """Decodes routed experts. In base64, vLLM sends a whole .npy file, and SGLang bare int32."""
     if isinstance(capture, str):
         try:
             data = base64.b64decode("".join(capture.split()), validate=True)

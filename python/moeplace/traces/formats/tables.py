@@ -1,4 +1,4 @@
-"""CSV, which the core reads."""
+"""Reads CSV traces, through the table reader in the Rust core."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from moeplace.traces.formats.recording import Recording, Shape, prompts_as_steps
 
 
 def read(data: bytes, shape: Shape, *, is_from_json: bool = False) -> Recording | None:
-    """None if no line is a header."""
+    """Reads a table, or returns None if no line is a header."""
     if (fields := _native.read_table(data, shape.top_k, is_from_json, ShapeError)) is None:
         return None
     check_ids(fields["experts"].shape)

@@ -211,7 +211,7 @@ impl Layout {
                 return refuse(format!("the buffers of {other:?} and {name:?} overlap"));
             } else if rows(entry) != rows(&buffers[0]) {
                 return refuse(format!(
-                    "the buffers of {:?} and {name:?} have unlike numbers of slots",
+                    "the buffers of {:?} and {name:?} have different numbers of slots",
                     buffers[0].0
                 ));
             }

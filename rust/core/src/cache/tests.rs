@@ -17,11 +17,11 @@ fn byte_at(offset: u64) -> u8 {
     (offset.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8
 }
 
-/// Its bytes follow from their offsets.
+/// A fake disk, whose bytes are a function of their offsets.
 #[derive(Default)]
 struct Disk {
     seed: AtomicU64,
-    /// Of 10,000 reads.
+    /// How many of every 10,000 reads fail.
     failures: u32,
     /// Whether reads are held up, and the offsets of those that have begun.
     gate: Mutex<(bool, Vec<u64>)>,
@@ -138,7 +138,7 @@ fn offset(checkpoint: &Checkpoint, layer: usize, expert: usize, part: usize) -> 
     tensor.offset + skip
 }
 
-/// One call, of any kind, which may be left at any point. Says whether a read failed.
+/// Makes a random call, which may be abandoned at any point. Returns whether a read failed.
 fn random_call(rig: &mut Rig, rng: &mut Rng, layers: usize) -> bool {
     let (layer, shape) =
         (rng.usize(..layers), [rng.choice([0, 1, 1, 1, 1, 1, 1, 2, 7]).unwrap(), rng.usize(1..4)]);
@@ -224,7 +224,7 @@ fn a_million_calls_give_no_wrong_byte_and_never_hang() {
     runs.join().unwrap();
 }
 
-/// Parts of this size go through the kernel's ring, where the system has one.
+/// Parts of this size go through `io_uring`, where the system has one.
 #[test]
 fn direct_reads_of_a_real_file_give_no_wrong_byte() {
     for (seed, slots) in [1, 3, 20].into_iter().enumerate() {

@@ -15,7 +15,7 @@ fn decoded(ids: &[i32]) -> Recording {
     Recording { layers: 1, top_k: 1, experts: ids.to_vec(), step, request, prefill }
 }
 
-/// Through an LRU, unless there is a `baseline`.
+/// Replays through an LRU pool, unless there is a `baseline`.
 fn start(recording: &Recording, slots: usize, baseline: Option<Baseline>) -> Replay<'_> {
     let Recording { layers, top_k, experts, step, request, prefill } = recording;
     let trace = Trace::new(experts, [step.len(), *layers, *top_k], step, request, prefill).unwrap();
@@ -83,7 +83,7 @@ fn pauses_do_not_change_the_result() {
     assert_eq!(result, finish(start(&recording, 5, Some(Baseline::ClassLru))));
 }
 
-/// By trying every victim.
+/// The fewest possible loads, found by trying every victim.
 fn fewest_loads(ids: &[i32], held: u16, slots: u32) -> u64 {
     let Some((&id, rest)) = ids.split_first() else { return 0 };
     let with = held | 1 << id;

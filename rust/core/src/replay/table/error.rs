@@ -24,7 +24,7 @@ pub enum TableError {
 impl TableError {
     pub(super) fn counts() -> Self {
         Self::Invalid(
-            "it is a table of counts for each expert, with no order of tokens, so it is no trace; `moeplace balance` takes such counts".into(),
+            "it is a table of counts for each expert, with no order of tokens, so it is not a trace; `moeplace balance` takes such counts".into(),
         )
     }
 }

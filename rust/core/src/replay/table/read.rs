@@ -75,9 +75,9 @@ impl Table {
         }
         if let count @ 1.. = parsed.skipped {
             let lines = if count == 1 {
-                "line that is no row,"
+                "line that is not a row,"
             } else {
-                "lines that are no rows, the first"
+                "lines that are not rows, the first"
             };
             notices.push(format!("skipped {count} {lines} at {}", place(parsed.first_skipped)));
         }

@@ -287,7 +287,7 @@ fn lines_that_are_no_rows_are_skipped_and_counted() {
     );
     same(&format!("{start}\n,,\n\n\u{feff}Token,Layer,Expert{end}"));
     let noisy = format!("{start}\n[INFO] layer and expert 3 done\n#7,0,1{end}```\n");
-    assert_eq!(notices(&noisy), "skipped 3 lines that are no rows, the first at line 44");
+    assert_eq!(notices(&noisy), "skipped 3 lines that are not rows, the first at line 44");
     refused(
         &format!("{start}\nlayer,token,expert{end}"),
         "line 44: it is a header with other columns",
