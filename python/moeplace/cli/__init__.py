@@ -39,7 +39,7 @@ def build_parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        # The output of these is an engine's, or a conversation.
+        # These commands print an engine's output or a conversation, so they have no --json.
         if module not in (run, serve, chat):
             command.add_argument("--json", action="store_true", help="print JSON, for programs")
         module.configure(command)
@@ -51,7 +51,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. A user's mistake is one line on stderr, and exit status 2."""
+    """Runs a command. A usage error prints one line on stderr, and exits with status 2."""
     parser = build_parser()
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -64,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        # The reader closed the pipe, as `head` does. Redirect stdout, or Python would raise again
+        # when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ImportError, OSError, ValueError) as error:

@@ -47,7 +47,7 @@ def bundled_trace() -> Trace:
 
 
 def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
-    # Engines run LRU within each layer.
+    # Engines run a separate LRU for each layer.
     variant = "lru-per-layer" if policy == "lru" else policy
     keywords = pool_keywords(trace, variant, per_layer * trace.num_layers)
     call_ns = None if policy in BASELINES else _time_a_call(trace, keywords)
@@ -55,7 +55,7 @@ def _measure(trace: Trace, policy: str, per_layer: int) -> dict[str, Any]:
 
 
 def _time_a_call(trace: Trace, keywords: dict[str, Any]) -> float:
-    """Nanoseconds for each decode call from Python, the loop around it included."""
+    """The mean nanoseconds per decode call from Python, including the loop's overhead."""
     pool = ExpertPool(trace.num_layers, trace.num_experts, **keywords)
     calls = [call for token in trace.decode_only().experts for call in enumerate(token)]
     start = time.perf_counter_ns()

@@ -1,4 +1,4 @@
-"""The files that several commands take."""
+"""Helpers for the files that several commands read or write."""
 
 import json
 import os
@@ -18,7 +18,7 @@ MAX_NAME_BYTES = 247
 
 @contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Adds a file's name to what is wrong with it."""
+    """Prefixes errors about a file's contents with its `path`."""
     try:
         yield
     except json.JSONDecodeError as error:
@@ -32,7 +32,7 @@ def naming(path: str) -> Iterator[None]:
 
 
 def read_text(path: str) -> str:
-    """A file of up to `MAX_TEXT_BYTES`, with its line ends as Python's."""
+    """Reads a text file of up to `MAX_TEXT_BYTES`, and normalises its line endings."""
     with Path(path).open("rb") as file:
         data = file.read(MAX_TEXT_BYTES + 1)
     if len(data) > MAX_TEXT_BYTES:
@@ -44,7 +44,7 @@ def read_text(path: str) -> str:
 
 
 def check_writable(path: str | Path) -> None:
-    """Before long work, so that its result is not lost."""
+    """Checks that `path` can be written. Call it before long work, so that no result is lost."""
     path = Path(path)
     if len(os.fsencode(path.name)) > MAX_NAME_BYTES:
         raise ValueError(f"{path}: its name is too long; the limit is {MAX_NAME_BYTES} bytes")
@@ -57,7 +57,7 @@ def check_writable(path: str | Path) -> None:
 
 
 def load_trace(path: str, **keywords: Any) -> Trace:
-    """A trace that is worth replaying. The keywords are those of `Trace.load`."""
+    """Loads a trace, and refuses one with nothing to count. The keywords are `Trace.load`'s."""
     trace = Trace.load(path, **keywords)
     with naming(path):
         if trace.prefill.all():

@@ -14,7 +14,12 @@ from moeplace.sizes import format_size
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, a file, or a model on the Hub")
-    parser.add_argument("--top-k", type=int, metavar="K", help="if no config.json says it")
+    parser.add_argument(
+        "--top-k",
+        type=int,
+        metavar="K",
+        help="experts routed per token, if no config.json gives it",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         facts.add_row("shards", str(len(checkpoint.shards)))
     for warning in profile.warnings:
         facts.add_row("warning", warning)
-    # Names come from the file, so none of their text is markup or a control character.
+    # Tensor names come from the file, so they must not be interpreted as markup or control codes.
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(facts, _parts(checkpoint) if checkpoint else "")
 

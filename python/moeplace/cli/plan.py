@@ -30,10 +30,10 @@ from moeplace.traces.replay import Row
 
 _ENGINES = "llama.cpp, mlx, transformers, sglang, vllm or trtllm"
 _RATES = {
-    "disk": "of the disk, such as 3GB",
-    "host": "of the CPU's memory",
-    "device": "of the GPU's memory",
-    "link": "from the host to the GPU",
+    "disk": "the disk's read bandwidth, such as 3GB",
+    "host": "the host memory's bandwidth",
+    "device": "the GPU memory's bandwidth",
+    "link": "the bandwidth of copies from the host to the GPU",
 }
 _EXPECTED = ["concurrency", "hit_rate", "misses_per_token", "disk_reads_per_token"]
 _EXPECTED += ["median_step_misses", "p99_step_misses", "prompts", "prompt_misses"]
@@ -41,29 +41,68 @@ _EXPECTED += ["median_step_misses", "p99_step_misses", "prompts", "prompt_misses
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="on the Hub, a checkpoint, or a config.json")
-    add("--runtime", metavar="NAME", help=f"{_ENGINES}; by default the model's files choose")
-    add("--worker", metavar="ROLE", default="regular", help="regular, prefill or decode")
-    add("--context", type=int, metavar="TOKENS", help="over all requests; by default 4096")
-    add("--headroom", metavar="SIZE", help="to leave free, such as 2G or 10%%")
-    add("--planner-policy", metavar="FILE", help="JSON of an AutomaticPlannerPolicy")
-    add("--no-fill-spare", action="store_true", help="give experts only the policy's share")
-    add("--trace", nargs="+", action="extend", metavar="FILE", help="routing, for the hit rate")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a model on the Hugging Face Hub, a checkpoint, or a config.json",
+    )
+    add("--runtime", metavar="NAME", help=f"{_ENGINES}; by default chosen from the model's format")
+    add(
+        "--worker",
+        metavar="ROLE",
+        default="regular",
+        help="regular, or prefill or decode in disaggregated serving",
+    )
+    add(
+        "--context",
+        type=int,
+        metavar="TOKENS",
+        help="tokens of KV cache, over all requests (default: 4096)",
+    )
+    add("--headroom", metavar="SIZE", help="memory to leave free, such as 2G or 10%%")
+    add("--planner-policy", metavar="FILE", help="an AutomaticPlannerPolicy, as JSON")
+    add(
+        "--no-fill-spare",
+        action="store_true",
+        help="give experts only the planner policy's share of memory, not all that is spare",
+    )
+    add(
+        "--trace",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="recorded routing, to forecast the hit rate",
+    )
     traffic.add_flags(parser)
-    add("--run-records", metavar="FILE", help="earlier runs, from `generate --run-records`")
-    add = parser.add_argument_group("another machine; what is not given is detected").add_argument
-    add("--device-memory", metavar="SIZE", help="free on the GPU, such as 24G; 0 for no GPU")
-    add("--host-memory", metavar="SIZE", help="free on the host")
-    add("--unified", action="store_true", help="the two are the same memory")
-    add("--device-name", metavar="NAME", help="such as H100; some engines depend on it")
-    add = parser.add_argument_group("bytes a second; what is not given is assumed").add_argument
+    add(
+        "--run-records",
+        metavar="FILE",
+        help="measurements of earlier runs, from `generate --run-records`",
+    )
+    add = parser.add_argument_group("hardware (detected unless given)").add_argument
+    add("--device-memory", metavar="SIZE", help="free GPU memory, such as 24G; 0 for no GPU")
+    add("--host-memory", metavar="SIZE", help="free host memory")
+    add("--unified", action="store_true", help="the GPU and the host share one memory")
+    add(
+        "--device-name",
+        metavar="NAME",
+        help="the GPU's model, such as H100; some engines' flags depend on it",
+    )
+    add = parser.add_argument_group(
+        "bandwidths in bytes per second (assumed unless given)"
+    ).add_argument
     for name, meaning in _RATES.items():
         add(f"--{name}-rate", metavar="SIZE", help=meaning)
-    add("--measure", action="store_true", help="time this disk and memory, for a few seconds")
+    add(
+        "--measure",
+        action="store_true",
+        help="measure this machine's disk and memory bandwidth; takes a few seconds",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Mistakes in these show before the Hub is asked.
+    # Validate the flags first, so that mistakes show before any request to the Hub.
     settings, rates = _settings(arguments), _given_rates(arguments)
     model, paths = _model(arguments), arguments.trace or []
     concurrency = traffic.counts("--concurrency", arguments.concurrency or [])
@@ -104,7 +143,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _model(arguments: argparse.Namespace) -> str:
-    """In `--trace FILE MODEL`, argparse gives the model to the flag."""
+    """The MODEL argument. In `--trace FILE MODEL`, argparse gives it to the flag: take it back."""
     model: str | None = arguments.model
     numbers, paths = arguments.concurrency or [], arguments.trace or []
     if model is None and numbers[1:] and not numbers[-1].replace(",", "").isdecimal():
@@ -117,7 +156,7 @@ def _model(arguments: argparse.Namespace) -> str:
 
 
 def _expected(row: Row) -> Row:
-    """An engine fetches every expert that it misses, so in a plan each miss is a load."""
+    """A forecast for `--json`. An engine fetches every expert that it misses, so all are loads."""
     return {name: row[name] for name in _EXPECTED} | {"loads_per_token": row["misses_per_token"]}
 
 
@@ -136,7 +175,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
         "fill_spare": not arguments.no_fill_spare,
     }
     if (headroom := arguments.headroom) is not None:
-        # Nobody means a number of bytes that small.
+        # A bare number below 100 is a percentage: nobody means so few bytes.
         settings["headroom"] = headroom + "%" * (headroom.isdecimal() and len(headroom) < 3)
         if "bytes" in as_headroom("--headroom", settings["headroom"]):
             _bytes("--headroom", headroom)

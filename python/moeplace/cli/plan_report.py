@@ -1,4 +1,4 @@
-"""A plan, for people: the verdict and the command, then what fills each kind of memory."""
+"""Prints a plan as text: the verdict and the command, then what fills each memory tier."""
 
 from itertools import accumulate, pairwise
 
@@ -30,9 +30,9 @@ _CHANNELS = {
     "disk": "the disk",
     None: "the engine's work for each layer",
 }
-# The verdict says these.
-_SAID = {"single_device_scope", "fully_resident_selected", "expert_cache_selected"}
-_SAID |= {"resident_layers_selected", "model_not_runnable"}
+# These reasons are not listed as notes, because the verdict already says them.
+_IN_VERDICT = {"single_device_scope", "fully_resident_selected", "expert_cache_selected"}
+_IN_VERDICT |= {"resident_layers_selected", "model_not_runnable"}
 
 
 def print_plan(
@@ -43,7 +43,7 @@ def print_plan(
     command: str | None,
     headroom: str,
 ) -> None:
-    """`replayed` has the lines about a trace, and `headroom` says where the headroom came from."""
+    """Prints a plan. `replayed` has the lines about a trace; `headroom` says what set that."""
     console = Console(highlight=False, markup=False, emoji=False)
     for reason in plan.explanation:
         if reason.code == "model_not_runnable":
@@ -73,7 +73,7 @@ def print_plan(
     console.print(f"\nHeadroom is left free for the engine itself and its activations: {headroom}.")
     notes = Table.grid(padding=(0, 2))
     for reason in plan.explanation:
-        if reason.level != "rejection" and reason.code not in _SAID:
+        if reason.level != "rejection" and reason.code not in _IN_VERDICT:
             label = Text("warning", "yellow") if reason.level == "warning" else Text("note")
             notes.add_row(label, _sentence(reason.detail))
     if notes.rows:
@@ -83,7 +83,7 @@ def print_plan(
 def describe_forecast(
     trace: Trace, traces: dict[int | None, Trace], rows: list[Row], warmup: int
 ) -> list[str]:
-    """What was read, and a line for each of the `traces` that were made of it."""
+    """Describes the `trace`, and the forecast for each of its batched forms in `traces`."""
     lines = [f"The trace has {traffic.describe_shape(trace)}."]
     if warmup:
         lines.append(traffic.describe_warmup(warmup))

@@ -1,4 +1,4 @@
-"""The picture of a sweep. matplotlib is imported only when one is asked for."""
+"""The chart of `moeplace simulate --plot`. matplotlib is imported only if one is asked for."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def check_format(path: str) -> None:
 
 def draw(rows: list[Row], title: str, path: str) -> None:
     with warnings.catch_warnings():
-        # The title is a file's name, in any script.
+        # The title is a file name, which may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure_of(rows, title).savefig(picture := io.BytesIO(), format=_format(path), dpi=130)
     write_atomically(path, picture.getvalue())
@@ -97,7 +97,7 @@ def _draw_panel(
 
 
 def _depths(heights: NDArray[np.float64]) -> NDArray[np.int_]:
-    """How many earlier lines cover each segment of each line. It is drawn that much wider.
+    """How many earlier lines hide each segment of each line, which is drawn wider to stay visible.
 
     `heights` is `[lines, sizes]`, in fractions of the panel's height.
     """

@@ -1,4 +1,4 @@
-"""The file of `--run-records`."""
+"""Reads and appends to the `--run-records` file, which holds measurements of earlier runs."""
 
 import fcntl
 import json
@@ -12,7 +12,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 
 def read_run_records(path: str) -> list[RunRecord]:
-    """From JSON values one after another, each a record or a list of them."""
+    """Reads a file of concatenated JSON values, each a record or a list of records."""
     records: list[RunRecord] = []
     with naming(path):
         text, decoder, end = read_text(path), json.JSONDecoder(), 0
@@ -24,7 +24,10 @@ def read_run_records(path: str) -> list[RunRecord]:
 
 
 def add_run_record(path: str, record: RunRecord) -> None:
-    """Appends a line in the file's own encoding: all of it, or none. Runs may share the file."""
+    """Appends a line in the file's own encoding, under a lock, as several runs may share it.
+
+    If the write fails, the partial line is removed.
+    """
     with Path(path).open("a+b", buffering=0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)

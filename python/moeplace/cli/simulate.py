@@ -28,24 +28,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(*names, nargs="+", action="extend", metavar=metavar, help=help)
 
     parser.add_argument(
-        "trace", nargs="*", metavar="TRACE", help=".npz, .npy, JSON, CSV or llama.cpp's MCT1"
+        "trace", nargs="*", metavar="TRACE", help="routing: .npz, .npy, JSON, CSV or llama.cpp's"
     )
-    add_list("--slots", metavar="SIZE", help="counts, percentages of all experts, or bytes (8G)")
-    add_list("--policy", "--policies", metavar="NAME", help=f"some of: {', '.join(POLICIES)}")
-    add_list("--refresh-interval", metavar="N", help="move experts once in this many steps")
-    parser.add_argument("--on-miss", choices=("load", "bypass"), default="load")
+    add_list(
+        "--slots",
+        metavar="SIZE",
+        help="pool sizes to try: slot counts, percentages of all experts, or bytes (8G)",
+    )
+    add_list(
+        "--policy",
+        "--policies",
+        metavar="NAME",
+        help=f"policies to try, from: {', '.join(POLICIES)}",
+    )
+    add_list(
+        "--refresh-interval", metavar="N", help="change the resident experts only every N steps"
+    )
+    parser.add_argument(
+        "--on-miss",
+        choices=("load", "bypass"),
+        default="load",
+        help="what the pool does with a miss, as in ExpertPool (default: load)",
+    )
     parser.add_argument("--decode-only", action="store_true", help="do not replay the prompts")
     traffic.add_flags(parser)
-    add_list("--target-hit-rate", metavar="RATE", help="find the least memory for it, as in 90%%")
-    add_list("--target-stall", metavar="TIME", help="the same for a step's mean stall, as in 5ms")
-    parser.add_argument("--expert-size", metavar="SIZE", help="bytes of one expert")
-    parser.add_argument("--bandwidth", metavar="RATE", help="of copies, such as 25GB/s")
-    parser.add_argument("--plot", metavar="FILE", help="draw misses against memory")
-    missing = parser.add_argument_group("what the file does not say")
-    missing.add_argument("--model", help="an id, path or config, for its shape and expert size")
-    missing.add_argument("--num-experts", type=int, metavar="N", help="in each layer")
-    missing.add_argument("--num-layers", type=int, metavar="N", help="dense ones included")
-    missing.add_argument("--top-k", type=int, metavar="K", help="experts for a token in a layer")
+    add_list(
+        "--target-hit-rate",
+        metavar="RATE",
+        help="find the least memory that reaches this hit rate, such as 90%%",
+    )
+    add_list(
+        "--target-stall",
+        metavar="TIME",
+        help="find the least memory for this mean stall per step, such as 5ms",
+    )
+    parser.add_argument("--expert-size", metavar="SIZE", help="the size of one expert, such as 9M")
+    parser.add_argument(
+        "--bandwidth",
+        metavar="RATE",
+        help="the rate at which experts load, such as 25GB/s; adds a stall estimate",
+    )
+    parser.add_argument("--plot", metavar="FILE", help="save a chart of misses against memory")
+    missing = parser.add_argument_group("the model's shape, if the trace does not state it")
+    missing.add_argument(
+        "--model", help="a Hub id, checkpoint or config.json, which gives the shape and expert size"
+    )
+    missing.add_argument("--num-experts", type=int, metavar="N", help="routed experts per layer")
+    missing.add_argument("--num-layers", type=int, metavar="N", help="layers, dense ones included")
+    missing.add_argument(
+        "--top-k", type=int, metavar="K", help="experts routed per token and layer"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -69,13 +101,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--bandwidth needs --expert-size or --model")
 
     trace = _load(paths, arguments, model)
-    # A target asks for one size, so the usual ones are added only for a plot.
+    # A target finds its own size, so with targets the default sizes are added only for a plot.
     wanted = arguments.slots or ([] if targets and not arguments.plot else DEFAULT_SLOTS)
     sizes = {_slots(text, trace, expert_bytes) for text in traffic.items(wanted)}
     warmup = traffic.warmup_tokens(arguments.warmup, trace)
     traces = traffic.batched(trace, concurrency)
     if arguments.decode_only:
-        # Only now, as prompts show where requests start.
+        # Prompts are dropped after batching, because they show where requests start.
         traces = {n: whole.decode_only() for n, whole in traces.items()}
     setups = [Setup(*case) for case in product(traces, policies, intervals)]
     sweep = Sweep(traces, arguments.on_miss, warmup, expert_bytes, bandwidth)
@@ -95,7 +127,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _replay(sweep: Sweep, jobs: list[tuple[Setup, int | Target]], trace: Trace) -> list[Row]:
-    """In order of concurrency and size, and ranked within each."""
+    """Runs the jobs with a progress bar, and sorts the rows by concurrency, size and misses."""
     console = Console(stderr=True)
     rows = track(
         sweep.run(jobs),
@@ -118,7 +150,7 @@ def _replay(sweep: Sweep, jobs: list[tuple[Setup, int | Target]], trace: Trace) 
 
 
 def _paths(arguments: argparse.Namespace) -> list[str]:
-    """In `--slots 25% TRACE`, argparse gives the file to the flag."""
+    """The trace files. In `--slots 25% TRACE`, argparse gives them to the flag: take them back."""
     paths: list[str] = arguments.trace
     for values in (getattr(arguments, name) or [] for name in _LISTS):
         taken: list[str] = []
@@ -179,7 +211,7 @@ def _positive(flag: str, text: str | None) -> int | None:
 
 
 def _slots(text: str, trace: Trace, expert_bytes: int | None) -> int:
-    """More slots than there are experts would never be used."""
+    """Parses a value of --slots, capped at one slot for every expert."""
     experts = trace.num_layers * trace.num_experts
     if text.isdecimal():
         return min(int(text), experts)

@@ -1,4 +1,4 @@
-"""The tables of a sweep."""
+"""Prints the result tables of `moeplace simulate`."""
 
 from collections.abc import Callable
 from itertools import groupby, zip_longest
@@ -14,13 +14,13 @@ from moeplace.traces.replay import Row
 from moeplace.traces.sweep import Sweep
 
 Columns = dict[str, Callable[[Row], str]]
-"""How to write a row's cell, by heading."""
+"""For each column heading, the function that formats a row's cell."""
 
 
 def print_sweep(
     trace: Trace, sweep: Sweep, results: list[Row], least: list[Row], warnings: list[str]
 ) -> None:
-    """`results` are in order of size and `least` in order of target, each ranked within that."""
+    """Prints the tables. `results` are sorted by size and `least` by target, best policy first."""
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(traffic.describe_shape(trace), soft_wrap=True)
     if sweep.warmup:
@@ -29,11 +29,11 @@ def print_sweep(
     for concurrency, batched in sweep.traces.items():
         console.print(f"\n{traffic.describe_batching(concurrency, batched)}", style="bold")
         if rows := [row for row in results if row["concurrency"] == concurrency]:
-            _print_whole(console, _by_size(rows, columns, trace))
+            _print_uncropped(console, _by_size(rows, columns, trace))
         rows = [row for row in least if row["concurrency"] == concurrency]
         for target, group in groupby(rows, lambda row: row["target"]):
             console.print(f"The least memory for {target}:")
-            _print_whole(console, _by_policy(list(group), columns, trace))
+            _print_uncropped(console, _by_policy(list(group), columns, trace))
 
     console.print(
         "A miss is an expert that a step needs and that has no slot: it is loaded, or left "
@@ -103,8 +103,8 @@ def _table(labels: list[str], columns: Columns) -> Table:
     return table
 
 
-def _print_whole(console: Console, table: Table) -> None:
-    """In a narrow terminal, lines wrap rather than lose digits."""
+def _print_uncropped(console: Console, table: Table) -> None:
+    """Prints a table at full width, so that a narrow terminal wraps lines instead of cutting."""
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table, "", crop=False, sep="\n")
 

@@ -1,4 +1,4 @@
-"""Recorded traffic, as `simulate` and `plan` take it: its flags, and what is said about it."""
+"""The trace flags, descriptions and warnings that `simulate` and `plan` share."""
 
 import argparse
 import re
@@ -15,7 +15,7 @@ from moeplace.traces.formats.recording import counted
 from moeplace.traces.replay import Row
 from moeplace.traces.trace import joined, step_numbers
 
-# A replay is marked when this share of its misses only filled empty slots.
+# A replay counts as cold when over this fraction of its misses only filled empty slots.
 _COLD_SHARE = 1 / 3
 
 
@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="N",
-        help="requests that run at a time; by default as recorded",
+        help="how many requests to batch together; by default as recorded",
     )
     parser.add_argument(
         "--warmup",
@@ -54,7 +54,7 @@ def percentage(text: str) -> Fraction | None:
 
 
 def load_traces(paths: list[str], **keywords: Any) -> Trace:
-    """The files as one trace. The keywords are those of `Trace.load`."""
+    """Loads the files and joins them into one trace. The keywords are those of `Trace.load`."""
     traces = [load_trace(path, **keywords) for path in paths]
     for path, trace in zip(paths, traces, strict=True):
         if _layout(trace) != _layout(traces[0]):
@@ -65,7 +65,7 @@ def load_traces(paths: list[str], **keywords: Any) -> Trace:
 
 
 def batched(trace: Trace, concurrency: list[int]) -> dict[int | None, Trace]:
-    """By concurrency, or as recorded if none is given."""
+    """The trace interleaved at each concurrency. With none, it is as recorded, under key None."""
     return {n: trace.interleaved(n) for n in concurrency} or {None: trace}
 
 
@@ -82,7 +82,7 @@ def warmup_tokens(text: str | None, trace: Trace) -> int:
 
 
 def shape(trace: Trace) -> dict[str, int]:
-    """What was read, for `--json`."""
+    """The trace's dimensions and token counts, for `--json`."""
     prompt_tokens = int(trace.prefill.sum())
     return {
         "num_layers": trace.num_layers,
@@ -95,7 +95,7 @@ def shape(trace: Trace) -> dict[str, int]:
 
 
 def describe_shape(trace: Trace) -> str:
-    """What was read, for people."""
+    """The trace's dimensions and token counts, as a line of text."""
     found = shape(trace)
     return (
         f"{found['decode_tokens']:,} decode tokens, {_layout(trace)}; "
@@ -108,7 +108,7 @@ def describe_warmup(tokens: int) -> str:
 
 
 def describe_batching(concurrency: int | None, trace: Trace) -> str:
-    """How the steps of a `trace` from `batched` came about."""
+    """Describes the concurrency of a `trace` from `batched`."""
     if concurrency is not None:
         return f"{counted(concurrency, 'request')} at a time"
     if (batch := _mean_batch(trace)) > 1:
@@ -119,7 +119,8 @@ def describe_batching(concurrency: int | None, trace: Trace) -> str:
 def is_cold(row: Row) -> bool:
     """Whether the empty pool at the start accounts for much of a replay's misses."""
     misses, cold = row["loads"] + row["unplaced"], row["cold_loads"]
-    # Rare experts keep arriving in a large pool for ever, but cost next to nothing.
+    # A large pool keeps loading rare experts into empty slots, which costs almost nothing. So cold
+    # loads must also exceed 0.1% of all routed experts.
     return bool(cold > _COLD_SHARE * misses and cold > (row["hits"] + misses) / 1000)
 
 
@@ -147,7 +148,7 @@ def _layout(trace: Trace) -> str:
 
 
 def _requests(trace: Trace) -> int:
-    """As `Trace.interleaved` tells them apart."""
+    """The number of requests, counted as `Trace.interleaved` splits them."""
     order = np.argsort(trace.request, kind="stable")
     label, prefill = trace.request[order], trace.prefill[order]
     return 1 + int(((label[1:] != label[:-1]) | (prefill[1:] & ~prefill[:-1])).sum())
