@@ -5,9 +5,9 @@ import re
 from fractions import Fraction
 from typing import SupportsIndex
 
-from moeplace._native import format_size, typed_size
+from moeplace._native import format_size, format_size_argument
 
-__all__ = ["as_bytes", "as_count", "format_size", "parse_size", "typed_size"]
+__all__ = ["as_bytes", "as_count", "format_size", "format_size_argument", "parse_size"]
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?b?)|b|bytes)?", re.IGNORECASE)
 _LIMIT = 2**64

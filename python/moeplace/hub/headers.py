@@ -85,7 +85,9 @@ class _Reader:
 
     def _fetch_header(self, file: str) -> _FileStart | None:
         count = _FIRST_BYTES
-        while (start := self._fetch_start(file, count)) and _native.header_goes_on(*start[1:]):
+        while (start := self._fetch_start(file, count)) and _native.header_is_incomplete(
+            *start[1:]
+        ):
             if count >= _MAX_HEADER_BYTES:
                 raise CheckpointError(
                     f"{self._folder_address}: the header of {file!r} does not end"

@@ -33,7 +33,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(launch_command, module)?)?;
     module.add_function(wrap_pyfunction!(planned_caches, module)?)?;
     module.add_function(wrap_pyfunction!(planned_speed, module)?)?;
-    module.add_function(wrap_pyfunction!(typed_size, module)?)?;
+    module.add_function(wrap_pyfunction!(format_size_argument, module)?)?;
     module.add_function(wrap_pyfunction!(format_size, module)?)
 }
 
@@ -82,8 +82,8 @@ fn format_size(count: u64) -> String {
 
 /// Formats a size for a command line: at least `count` bytes, and within 1% of that if it is large.
 #[pyfunction]
-fn typed_size(count: u64) -> String {
-    Size(count).typed()
+fn format_size_argument(count: u64) -> String {
+    Size(count).as_argument()
 }
 
 /// Returns the numbers of expert slots that a `plan` gives: on the tier that computes, and on the

@@ -12,7 +12,7 @@ pub struct Size(pub u64);
 impl Size {
     /// The size as a command-line argument. It is rounded up, by at most 1% if it is 100 KiB or
     /// more.
-    pub fn typed(self) -> String {
+    pub fn as_argument(self) -> String {
         let (unit, name) = if self.0 >= 100 << 20 { (1 << 20, "MiB") } else { (1 << 10, "KiB") };
         format!("{}{name}", self.0.div_ceil(unit))
     }
@@ -30,5 +30,8 @@ impl fmt::Display for Size {
 
 /// The error message for a size argument `name` that is below `least`, the minimum that works.
 pub fn too_small(name: &str, least: u64) -> String {
-    format!("{name} is too small: the least that works is {least} bytes ({})", Size(least).typed())
+    format!(
+        "{name} is too small: the least that works is {least} bytes ({})",
+        Size(least).as_argument()
+    )
 }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use moeplace_core::config::WireEnum;
-use moeplace_core::model::{self, Doubt};
+use moeplace_core::model::{self, WarningCode};
 use pyo3::exceptions::PyUserWarning;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -22,7 +22,7 @@ pub fn warn_of_missing_tensors(
     profile: &model::ModelProfile,
 ) -> PyResult<()> {
     let mut missing =
-        profile.warnings.iter().filter(|warning| warning.code == Doubt::TensorsMissing);
+        profile.warnings.iter().filter(|warning| warning.code == WarningCode::TensorsMissing);
     missing.try_for_each(|warning| {
         let text =
             CString::new(format!("{}: {}", path.display(), warning.detail).replace('\0', ""))?;

@@ -17,7 +17,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(hub::set_hub, module)?)?;
     module.add_function(wrap_pyfunction!(choose_files, module)?)?;
     module.add_function(wrap_pyfunction!(indexed_shards, module)?)?;
-    module.add_function(wrap_pyfunction!(header_goes_on, module)?)?;
+    module.add_function(wrap_pyfunction!(header_is_incomplete, module)?)?;
     module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
 }
 
@@ -37,7 +37,7 @@ fn indexed_shards(name: PathBuf, index: Vec<u8>) -> PyResult<Vec<(String, bool)>
 /// Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its
 /// header.
 #[pyfunction]
-fn header_goes_on(size: u64, start: &[u8]) -> bool {
+fn header_is_incomplete(size: u64, start: &[u8]) -> bool {
     FileStart { name: "".as_ref(), len: size, bytes: start }.is_too_short()
 }
 

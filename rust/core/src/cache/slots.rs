@@ -109,7 +109,7 @@ impl Slots {
     /// Restarts the reader threads in a forked child. Must be called before any use of the readers.
     #[inline]
     pub fn follow_fork(&mut self) -> Result<(), CacheError> {
-        if self.readers.are_here() { Ok(()) } else { self.restart_readers() }
+        if self.readers.in_this_process() { Ok(()) } else { self.restart_readers() }
     }
 
     /// A forked child keeps only the parts that were known to be loaded. For a read that ended

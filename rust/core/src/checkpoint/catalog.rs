@@ -10,7 +10,7 @@ use super::locate::{Files, Index};
 use super::naming::{self, Numbered};
 use super::shard::Shard;
 use super::tensor::Tensor;
-use crate::model::{Doubt, Fault, Hints, Warning, fail, listed};
+use crate::model::{Fault, Hints, Warning, WarningCode, fail, listed};
 
 pub(super) struct Catalog {
     /// Sorted by name. Names are unique.
@@ -76,7 +76,7 @@ impl Catalog {
         let names = listed(absent.iter().map(|(name, _)| name));
         let detail =
             format!("the index lists tensors that no shard has, and that are left out: {names}");
-        self.hints.warnings.push(Warning { code: Doubt::TensorsMissing, detail });
+        self.hints.warnings.push(Warning { code: WarningCode::TensorsMissing, detail });
         Ok(())
     }
 
@@ -118,7 +118,7 @@ impl Catalog {
                 "only a fork or a newer build of llama.cpp loads it, as it has these unknown ggml \
                 types: {ids}. Their sizes are taken from the offsets"
             );
-            hints.warnings.push(Warning { code: Doubt::UnknownTensorTypes, detail });
+            hints.warnings.push(Warning { code: WarningCode::UnknownTensorTypes, detail });
         }
         Ok(Self { tensors, hints, is_gguf })
     }

@@ -4,7 +4,7 @@ use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
 use super::naming;
 use crate::model::{
-    Doubt, Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, fail, listed,
+    Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, WarningCode, fail, listed,
 };
 
 /// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k` is
@@ -47,7 +47,7 @@ pub(super) fn measure(
     let absent =
         hints.moe_layers.iter().filter(|layer| !is_gguf && !layer_totals.contains_key(layer));
     let absent = Some(listed(absent)).filter(|layers| !layers.is_empty()).map(|layers| Warning {
-        code: Doubt::TensorsMissing,
+        code: WarningCode::TensorsMissing,
         detail: format!(
             "the sizes are of a part of the model: the files have no tensor of these layers of its \
             configuration: {layers}"

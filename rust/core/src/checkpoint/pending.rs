@@ -22,7 +22,7 @@ impl PendingRead {
     /// Waits for the outcome. In a forked child, which has no reader threads, it returns `None`
     /// unless the read had finished before the fork.
     pub fn wait(&self) -> Option<Result<(), CheckpointError>> {
-        while self.readers.are_here() && self.progress.outcome().is_none() {
+        while self.readers.in_this_process() && self.progress.outcome().is_none() {
             self.readers.waiter(&self.progress).wait(Duration::from_secs(3600));
         }
         self.outcome()

@@ -162,7 +162,7 @@ impl Readers {
 
     /// Whether the threads run in this process. False in a forked child.
     #[inline]
-    pub fn are_here(&self) -> bool {
+    pub fn in_this_process(&self) -> bool {
         self.process.is_current()
     }
 
@@ -217,7 +217,7 @@ impl Readers {
     /// Records the outcomes of the reads that the kernel has finished, without waiting.
     #[inline]
     pub fn collect(&self) {
-        if self.shared.has_in_flight.load(Ordering::Relaxed) && self.are_here() {
+        if self.shared.has_in_flight.load(Ordering::Relaxed) && self.in_this_process() {
             self.shared.collect(Duration::ZERO);
         }
     }
@@ -238,7 +238,7 @@ impl Readers {
 
 impl Drop for Readers {
     fn drop(&mut self) {
-        if !self.are_here() {
+        if !self.in_this_process() {
             // The child's copy of the queue may be locked, or half changed.
             std::mem::forget((std::mem::take(&mut self.threads), Arc::clone(&self.shared)));
             return;

@@ -16,4 +16,4 @@ pub(crate) use fault::{Dense, Fault, dense, fail};
 pub use profile::{KvLayer, ModelProfile, ProfileError, Storage};
 pub(crate) use profile::{MAX_LAYERS, MIN_LOOKUP_BYTES};
 pub(crate) use warning::listed;
-pub use warning::{Doubt, Warning};
+pub use warning::{Warning, WarningCode};

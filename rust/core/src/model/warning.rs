@@ -8,7 +8,7 @@ use crate::config::wire_enum;
 
 wire_enum! {
     /// Why a profile may be wrong.
-    Doubt as "warning" {
+    WarningCode as "warning" {
         /// The configuration has keys that may change a size, and whose meaning is not known.
         UnknownKeys = "unknown_config_keys",
         /// Some rules of its quantisation could not be applied.
@@ -26,7 +26,7 @@ wire_enum! {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Warning {
     /// A stable code, for programs.
-    pub code: Doubt,
+    pub code: WarningCode,
     /// A message, for people.
     pub detail: String,
 }

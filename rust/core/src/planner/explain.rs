@@ -102,7 +102,7 @@ impl Reasons<'_> {
         for tier in self.measured_tiers() {
             let Some(free) = request.hardware.free_bytes(tier) else { continue };
             let kept = free.saturating_sub(budgets.of(tier));
-            let need = engine.engine().need(tier, tier == budgets.compute_tier()).of(free);
+            let need = engine.engine().overhead(tier, tier == budgets.compute_tier()).of(free);
             let memory = tier_name(self.job, tier);
             if kept < need && request.policy.is_none() {
                 let (kept, need) = (Size(kept), Size(need));

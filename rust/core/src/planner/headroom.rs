@@ -7,14 +7,14 @@ use crate::config::AutomaticPlannerPolicy;
 /// The memory that an engine needs beside weights and KV cache (for its code, the GPU context and
 /// activations): a fixed size plus a percentage of the free memory.
 #[derive(Clone, Copy)]
-pub(super) struct Need {
+pub(super) struct Overhead {
     bytes: u64,
     /// Covers what grows with the model, such as allocator fragmentation, and changes in free
     /// memory.
     percent: u8,
 }
 
-impl Need {
+impl Overhead {
     pub const fn new(bytes: u64, percent: u8) -> Self {
         Self { bytes, percent }
     }
@@ -24,13 +24,13 @@ impl Need {
     }
 }
 
-/// The budgets for a `request`. `need` gives the engine's overhead on a tier, given whether the
-/// model computes there.
-pub(super) fn budgets(request: &Request, need: impl Fn(Tier, bool) -> Need) -> Budgets {
+/// The budgets for a `request`. `overhead` gives the engine's own memory use on a tier, given
+/// whether the model computes there.
+pub(super) fn budgets(request: &Request, overhead: impl Fn(Tier, bool) -> Overhead) -> Budgets {
     let (hardware, policy) = (&request.hardware, request.policy.unwrap_or_default());
     let budget = |tier, computes, fallback| match (request.memory, hardware.free_bytes(tier)) {
         (Some(cap), _) if computes => cap.max(1),
-        (_, Some(free)) => less_headroom(request, need(tier, computes), computes, free),
+        (_, Some(free)) => less_headroom(request, overhead(tier, computes), computes, free),
         (_, None) => fallback,
     };
     let host_fallback = policy.host_memory_fallback_bytes;
@@ -44,7 +44,7 @@ pub(super) fn budgets(request: &Request, need: impl Fn(Tier, bool) -> Need) -> B
     }
 }
 
-fn less_headroom(request: &Request, need: Need, computes: bool, free: u64) -> u64 {
+fn less_headroom(request: &Request, overhead: Overhead, computes: bool, free: u64) -> u64 {
     let less = |kept: u8| percent(free, 100 - kept.min(100));
     let budget = match (request.headroom, request.policy) {
         (Some(Headroom::Percent(kept)), _) => less(kept),
@@ -54,7 +54,7 @@ fn less_headroom(request: &Request, need: Need, computes: bool, free: u64) -> u6
         // headroom. A small machine then still gets a plan, with a warning.
         (_, None) => {
             let min_budget = less(AutomaticPlannerPolicy::default().memory_headroom_percent);
-            free.saturating_sub(need.of(free)).max(min_budget)
+            free.saturating_sub(overhead.of(free)).max(min_budget)
         }
     };
     // A budget of zero would say that there is no such tier.

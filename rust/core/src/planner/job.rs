@@ -12,7 +12,7 @@ const TYPICAL_REQUEST_TOKENS: u64 = 2048;
 
 /// How an engine allocates its KV cache and recurrent states.
 #[derive(Clone, Copy)]
-pub(super) struct History {
+pub(super) struct KvAllocation {
     /// Tokens allocated beyond the context length.
     pub spare_tokens: u64,
     /// With `(count, extra)`, a sliding-window layer holds `count` windows plus `extra` tokens.
@@ -22,7 +22,7 @@ pub(super) struct History {
     pub states: u64,
 }
 
-impl History {
+impl KvAllocation {
     pub const ONE_REQUEST: Self = Self { spare_tokens: 0, windows: Some((1, 0)), states: 1 };
 }
 
@@ -145,17 +145,17 @@ impl<'a> Job<'a> {
         (self.context_tokens / TYPICAL_REQUEST_TOKENS).clamp(2, 256)
     }
 
-    /// The size of the KV cache and the recurrent states, for an engine that allocates as `history`
-    /// says.
-    pub fn history_bytes(&self, draft_tokens: usize, history: History) -> u64 {
+    /// The size of the KV cache and the recurrent states, for an engine that allocates as
+    /// `allocation` says.
+    pub fn kv_cache_bytes(&self, draft_tokens: usize, allocation: KvAllocation) -> u64 {
         let tokens = self.context_tokens.saturating_add(draft_tokens as u64);
-        let tokens = tokens.saturating_add(history.spare_tokens);
+        let tokens = tokens.saturating_add(allocation.spare_tokens);
         let bytes = |layer: KvLayer| {
             let kept =
-                layer.window.zip(history.windows).map_or(tokens, |(window, (count, more))| {
+                layer.window.zip(allocation.windows).map_or(tokens, |(window, (count, more))| {
                     window.saturating_mul(count).saturating_add(more)
                 });
-            let state = layer.state_bytes.saturating_mul(history.states);
+            let state = layer.state_bytes.saturating_mul(allocation.states);
             layer.token_bytes.saturating_mul(kept.min(tokens)).saturating_add(state)
         };
         self.kv_layers(draft_tokens).map(bytes).fold(0, u64::saturating_add)

@@ -23,7 +23,7 @@ pub(super) fn with_job<T>(
     let engine = name.engine();
     let request = Request { hardware: engine.usable(&request.hardware), ..request.clone() };
     let converted = engine.converted(profile, &request.hardware);
-    let budgets = headroom::budgets(&request, |tier, computes| engine.need(tier, computes));
+    let budgets = headroom::budgets(&request, |tier, computes| engine.overhead(tier, computes));
     let profile = converted.as_ref().unwrap_or(profile);
     work(&Job::new(name, profile, &request, budgets, engine.can_draft(&request)))
 }

@@ -83,7 +83,8 @@ impl Plan {
         self.check_model(profile)?;
         let engine = self.engine_name().engine();
         let converted = engine.converted(profile, &self.hardware);
-        let (profile, pace) = (converted.as_ref().unwrap_or(profile), engine.pace(self));
+        let (profile, performance) =
+            (converted.as_ref().unwrap_or(profile), engine.performance(self));
         let mut misses = replayed.unwrap_or_else(|| self.typical_misses(profile));
         if self.layout.residency != Residency::DenseDiskStream {
             misses.disk = 0.0;
@@ -104,12 +105,17 @@ impl Plan {
                 bytes[at] / given[at].map_or(assumed, |rate| rate.max(1) as f64)
             });
             let waits = layers * (1.0 - (1.0 - misses.disk).powf(top_k)) * DISK_LATENCY_SECONDS;
-            let parts = [device / pace.efficiency, host / pace.efficiency, link, disk + waits];
+            let parts = [
+                device / performance.efficiency,
+                host / performance.efficiency,
+                link,
+                disk + waits,
+            ];
             let hits_seconds = (parts[0] + parts[1]) * experts_share * (1.0 - misses.first);
-            let hidden = (pace.overlap * (link + disk)).min(hits_seconds);
-            let fixed = profile.num_layers as f64 * pace.layer_seconds;
+            let hidden = (performance.overlap * (link + disk)).min(hits_seconds);
+            let fixed = profile.num_layers as f64 * performance.layer_seconds;
             let seconds = parts.iter().sum::<f64>() + fixed - hidden;
-            (pace.spread.powi(luck) / seconds, parts, fixed)
+            (performance.spread.powi(luck) / seconds, parts, fixed)
         };
         let (tokens_per_second, parts, fixed) = times(0, 1.0);
         let longest = Channel::MEMBERS.iter().zip(parts).max_by(|a, b| a.1.total_cmp(&b.1));

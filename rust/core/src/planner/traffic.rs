@@ -45,7 +45,7 @@ impl Traffic {
 
 /// An engine's efficiency: how close it comes to the machine's bandwidths.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
+pub(super) struct Performance {
     /// The fraction of the memory bandwidth that its kernels reach.
     pub efficiency: f64,
     /// The fixed overhead of each layer.
@@ -56,7 +56,7 @@ pub(super) struct Pace {
     pub spread: f64,
 }
 
-impl Pace {
+impl Performance {
     /// Assumed for engines that replay CUDA graphs. It has not been compared with real runs.
     pub const GPU_SERVER: Self =
         Self { efficiency: 0.7, layer_seconds: 60e-6, overlap: 0.0, spread: 2.0 };

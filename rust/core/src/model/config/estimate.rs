@@ -10,8 +10,8 @@ use super::section::{Config, HIDDEN, LAYERS, NUM_EXPERTS, SeenKeys, TOP_K};
 use super::weights::Weights;
 use super::{dialects, towers, unknown_keys};
 use crate::model::{
-    Doubt, Fault, MAX_LAYERS, MIN_LOOKUP_BYTES, ModelProfile, PART_ALIGNMENT, Quantization,
-    Storage, Warning, dense, fail, listed,
+    Fault, MAX_LAYERS, MIN_LOOKUP_BYTES, ModelProfile, PART_ALIGNMENT, Quantization, Storage,
+    Warning, WarningCode, dense, fail, listed,
 };
 
 /// Keys for the number of multi-token prediction (MTP) layers.
@@ -98,17 +98,17 @@ fn warnings(config: Config<'_>, rules: &Rules) -> Vec<Warning> {
     let is_checked = model_type.is_empty() || families::is_checked(model_type);
     let causes = [
         (!keys.is_empty()).then(|| {
-            (Doubt::UnknownKeys, format!("these keys are not understood: {}", listed(keys)))
+            (WarningCode::UnknownKeys, format!("these keys are not understood: {}", listed(keys)))
         }),
         (!rules.is_empty()).then(|| {
             let cause = format!("these quantisation rules are not understood: {}", listed(rules));
-            (Doubt::UnknownQuantization, cause)
+            (WarningCode::UnknownQuantization, cause)
         }),
         (!is_checked).then(|| {
             let cause = format!(
                 "the model type {model_type:.80} is not known, so usual layers are assumed"
             );
-            (Doubt::UnknownModelType, cause)
+            (WarningCode::UnknownModelType, cause)
         }),
     ];
     let warn = |(code, cause)| Warning { code, detail: format!("the sizes may be wrong: {cause}") };

@@ -7,7 +7,7 @@ use super::mixer::Mixer;
 use super::quantization::Rules;
 use super::section::{Config, LAYERS, NUM_EXPERTS, SeenKeys, TOP_K};
 use super::{dialects, unknown_keys, weights};
-use crate::model::{Doubt, KvLayer, MAX_LAYERS, Quantization, Warning, listed};
+use crate::model::{KvLayer, MAX_LAYERS, Quantization, Warning, WarningCode, listed};
 
 /// What a model's configuration says that its tensors do not.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +43,7 @@ impl Hints {
             let keys = listed(unknown);
             let detail =
                 format!("the KV cache's size may be wrong: these keys are not understood: {keys}");
-            hints.warnings.push(Warning { code: Doubt::UnknownKeys, detail });
+            hints.warnings.push(Warning { code: WarningCode::UnknownKeys, detail });
         }
         hints
     }

@@ -4,7 +4,7 @@ use crate::planner::{Flags, Plan, Request, Tier};
 use crate::size::GIB;
 
 /// The model argument: a path, or the id of a repository on the Hub.
-pub(super) fn model_word(plan: &Plan) -> String {
+pub(super) fn model_argument(plan: &Plan) -> String {
     let repository = plan.hub.as_ref().map(|hub| &hub.repository);
     repository.or(plan.model.as_ref()).map_or("MODEL".into(), Clone::clone)
 }

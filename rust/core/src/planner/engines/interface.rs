@@ -1,8 +1,8 @@
 //! What the planner asks of an engine.
 
 use crate::model::ModelProfile;
-use crate::planner::headroom::Need;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
 
 /// Everything that the planner needs to know about an inference engine.
@@ -17,7 +17,7 @@ pub(in crate::planner) trait Engine: Sync {
 
     /// The engine's overhead on a `tier`, beside weights and the KV cache. `computes` says whether
     /// the model computes on that tier.
-    fn need(&self, tier: Tier, computes: bool) -> Need;
+    fn overhead(&self, tier: Tier, computes: bool) -> Overhead;
 
     /// The model's sizes once it is loaded, if the engine converts the weights.
     fn converted(&self, profile: &ModelProfile, hardware: &Hardware) -> Option<ModelProfile>;
@@ -52,5 +52,5 @@ pub(in crate::planner) trait Engine: Sync {
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic;
 
     /// How close the engine comes to the machine's bandwidths.
-    fn pace(&self, plan: &Plan) -> Pace;
+    fn performance(&self, plan: &Plan) -> Performance;
 }

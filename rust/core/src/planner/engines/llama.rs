@@ -2,11 +2,11 @@
 //! the rest of the experts, which moeplace's plug-in caches if they do not fit in host memory.
 
 use super::Engine;
-use super::arguments::model_word;
+use super::arguments::model_argument;
 use crate::model::{ModelProfile, Storage};
-use crate::planner::headroom::Need;
-use crate::planner::job::History;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::job::KvAllocation;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
     Budgets, Content, ExpertCache, Flags, Hardware, Job, Layout, Misses, Offload, Plan, Reason,
     Request, Residency, Tier, Usage,
@@ -46,10 +46,10 @@ impl Engine for Llama {
         hardware.clone()
     }
 
-    fn need(&self, tier: Tier, _: bool) -> Need {
+    fn overhead(&self, tier: Tier, _: bool) -> Overhead {
         match tier {
-            Tier::Device => Need::new(GIB, 3),
-            Tier::Host => Need::new(800 * MIB, 5),
+            Tier::Device => Overhead::new(GIB, 3),
+            Tier::Host => Overhead::new(800 * MIB, 5),
         }
     }
 
@@ -63,7 +63,10 @@ impl Engine for Llama {
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
         let windows = Some((REQUESTS, BATCH_TOKENS));
-        job.history_bytes(draft_tokens, History { spare_tokens: 256, windows, states: REQUESTS })
+        job.kv_cache_bytes(
+            draft_tokens,
+            KvAllocation { spare_tokens: 256, windows, states: REQUESTS },
+        )
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
@@ -162,9 +165,9 @@ impl Engine for Llama {
     }
 
     fn command(&self, plan: &Plan) -> Vec<String> {
-        let memory = Size(plan.host_weight_bytes()).typed();
+        let memory = Size(plan.host_weight_bytes()).as_argument();
         let ours = ["moeplace", "run", "--memory", &memory, "--"];
-        let name = model_word(plan);
+        let name = model_argument(plan);
         let model = match &plan.hub {
             None => vec!["--model".into(), name],
             Some(hub) => match &hub.revision {
@@ -191,9 +194,9 @@ impl Engine for Llama {
     }
 
     /// Measured on a CPU: see `docs/benchmarks.md`.
-    fn pace(&self, plan: &Plan) -> Pace {
+    fn performance(&self, plan: &Plan) -> Performance {
         let spread = if plan.compute_tier() == Tier::Device { 2.0 } else { 1.3 };
-        Pace { efficiency: 0.7, layer_seconds: 40e-6, overlap: 0.6, spread }
+        Performance { efficiency: 0.7, layer_seconds: 40e-6, overlap: 0.6, spread }
     }
 }
 

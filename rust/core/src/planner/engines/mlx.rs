@@ -2,9 +2,9 @@
 
 use super::{Engine, pooled};
 use crate::model::{ModelProfile, Quantization, Storage};
-use crate::planner::headroom::Need;
-use crate::planner::job::History;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::job::KvAllocation;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
     Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage,
 };
@@ -28,8 +28,8 @@ impl Engine for Mlx {
     }
 
     /// Metal does not let one process use all of the memory.
-    fn need(&self, tier: Tier, _: bool) -> Need {
-        Need::new(GIB, if tier == Tier::Device { 10 } else { 5 })
+    fn overhead(&self, tier: Tier, _: bool) -> Overhead {
+        Overhead::new(GIB, if tier == Tier::Device { 10 } else { 5 })
     }
 
     fn converted(&self, _: &ModelProfile, _: &Hardware) -> Option<ModelProfile> {
@@ -41,7 +41,10 @@ impl Engine for Mlx {
     }
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
-        job.history_bytes(draft_tokens, History { spare_tokens: 256, ..History::ONE_REQUEST })
+        job.kv_cache_bytes(
+            draft_tokens,
+            KvAllocation { spare_tokens: 256, ..KvAllocation::ONE_REQUEST },
+        )
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
@@ -86,8 +89,8 @@ impl Engine for Mlx {
 
     /// Each layer synchronises to read its routing. MLX's kernels for Linux CPUs use one core, and
     /// no SIMD.
-    fn pace(&self, plan: &Plan) -> Pace {
+    fn performance(&self, plan: &Plan) -> Performance {
         let efficiency = if plan.compute_tier() == Tier::Device { 0.7 } else { 0.01 };
-        Pace { efficiency, layer_seconds: 0.5e-3, overlap: 0.3, spread: 2.0 }
+        Performance { efficiency, layer_seconds: 0.5e-3, overlap: 0.3, spread: 2.0 }
     }
 }

@@ -6,7 +6,7 @@ use crate::size::Size;
 
 /// The layout that offloads the fewest layers needed to fit the device, in multiples of `unit`
 /// bytes.
-pub(super) fn least(
+pub(super) fn minimal(
     engine: &dyn Engine,
     job: &Job<'_>,
     base: Layout,

@@ -73,7 +73,7 @@ pub(super) fn streamed(engine: &dyn Engine, job: &Job<'_>, base: Layout) -> Vec<
 /// A `moeplace generate` command, with the `--memory` cap that reproduces this plan.
 pub(super) fn generate_command(plan: &Plan) -> Vec<String> {
     let (model, memory) =
-        (plan.model.as_deref().unwrap_or("MODEL"), Size(plan.memory_cap()).typed());
+        (plan.model.as_deref().unwrap_or("MODEL"), Size(plan.memory_cap()).as_argument());
     ["moeplace", "generate", model, "--memory", &memory, "--prompt", "Hi"].map(String::from).into()
 }
 

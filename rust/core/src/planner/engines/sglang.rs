@@ -1,15 +1,15 @@
 //! Plans for SGLang. Its paged experts are a cache with the same number of slots in each layer.
 //! Where paging is not supported, it offloads whole layers, in steps of 1 GiB.
 
-use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
+use super::arguments::{budget_and_free, fraction, gibibytes, model_argument, revision};
 use super::refusals::foreign_files;
 use super::{Engine, offload};
 use crate::config::WorkerType;
 use crate::model::{ModelProfile, Quantization, Storage};
-use crate::planner::headroom::Need;
-use crate::planner::job::History;
+use crate::planner::headroom::Overhead;
+use crate::planner::job::KvAllocation;
 use crate::planner::plan::NO_DRAFTS;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
     Content, ExpertCache, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency,
     Tier, Usage,
@@ -63,8 +63,8 @@ impl Engine for Sglang {
         hardware.clone()
     }
 
-    fn need(&self, _: Tier, computes: bool) -> Need {
-        if computes { Need::new(4 * GIB, 4) } else { Need::new(6 * GIB, 2) }
+    fn overhead(&self, _: Tier, computes: bool) -> Overhead {
+        if computes { Overhead::new(4 * GIB, 4) } else { Overhead::new(6 * GIB, 2) }
     }
 
     fn converted(&self, profile: &ModelProfile, hardware: &Hardware) -> Option<ModelProfile> {
@@ -81,9 +81,9 @@ impl Engine for Sglang {
         let drafted = if draft_tokens > 0 { (draft_tokens as u64).saturating_add(1) } else { 0 };
         let each = states_per_request(job).saturating_add(drafted);
         let states = each.saturating_mul(job.recurrent_requests()).saturating_add(1);
-        job.history_bytes(
+        job.kv_cache_bytes(
             draft_tokens,
-            History { spare_tokens: PAGE_TOKENS, windows: None, states },
+            KvAllocation { spare_tokens: PAGE_TOKENS, windows: None, states },
         )
     }
 
@@ -107,7 +107,7 @@ impl Engine for Sglang {
         if is_host {
             return Ok(paging
                 .into_iter()
-                .chain([offload::least(self, job, base, false, GIB)])
+                .chain([offload::minimal(self, job, base, false, GIB)])
                 .collect());
         }
         paging.map(|layout| vec![layout])
@@ -233,7 +233,7 @@ impl Engine for Sglang {
 
     fn command(&self, plan: &Plan) -> Vec<String> {
         let start = ["python", "-m", "sglang.launch_server", "--model-path"].map(String::from);
-        start.into_iter().chain([model_word(plan)]).collect()
+        start.into_iter().chain([model_argument(plan)]).collect()
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
@@ -245,8 +245,8 @@ impl Engine for Sglang {
         traffic
     }
 
-    fn pace(&self, _: &Plan) -> Pace {
-        Pace::GPU_SERVER
+    fn performance(&self, _: &Plan) -> Performance {
+        Performance::GPU_SERVER
     }
 }
 

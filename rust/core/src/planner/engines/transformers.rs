@@ -2,9 +2,9 @@
 
 use super::{Engine, pooled};
 use crate::model::{ModelProfile, Storage, is_in_transformers};
-use crate::planner::headroom::Need;
-use crate::planner::job::History;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::job::KvAllocation;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Tier, Usage};
 use crate::size::{GIB, MIB};
 
@@ -43,11 +43,11 @@ impl Engine for Transformers {
         hardware.clone()
     }
 
-    fn need(&self, tier: Tier, computes: bool) -> Need {
+    fn overhead(&self, tier: Tier, computes: bool) -> Overhead {
         match (tier, computes) {
-            (Tier::Device, _) => Need::new(1536 * MIB, 3),
-            (Tier::Host, true) => Need::new(GIB, 5),
-            (Tier::Host, false) => Need::new(2 * GIB, 5),
+            (Tier::Device, _) => Overhead::new(1536 * MIB, 3),
+            (Tier::Host, true) => Overhead::new(GIB, 5),
+            (Tier::Host, false) => Overhead::new(2 * GIB, 5),
         }
     }
 
@@ -62,7 +62,7 @@ impl Engine for Transformers {
     }
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
-        job.history_bytes(draft_tokens, History::ONE_REQUEST)
+        job.kv_cache_bytes(draft_tokens, KvAllocation::ONE_REQUEST)
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
@@ -101,8 +101,8 @@ impl Engine for Transformers {
     }
 
     /// Python calls each expert in turn.
-    fn pace(&self, plan: &Plan) -> Pace {
+    fn performance(&self, plan: &Plan) -> Performance {
         let layer_seconds = 0.6e-3 + 0.12e-3 * plan.shape.top_k as f64;
-        Pace { efficiency: 0.5, layer_seconds, overlap: 0.6, spread: 2.0 }
+        Performance { efficiency: 0.5, layer_seconds, overlap: 0.6, spread: 2.0 }
     }
 }

@@ -1,13 +1,13 @@
 //! Plans for TensorRT-LLM, which has no offload: the whole model must fit on the GPU.
 
 use super::Engine;
-use super::arguments::{budget_and_free, fraction, model_word, revision};
+use super::arguments::{budget_and_free, fraction, model_argument, revision};
 use super::refusals::foreign_files;
 use crate::config::WorkerType;
 use crate::model::ModelProfile;
-use crate::planner::headroom::Need;
-use crate::planner::job::History;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::job::KvAllocation;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
     Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
 };
@@ -26,8 +26,8 @@ impl Engine for Trtllm {
         hardware.clone()
     }
 
-    fn need(&self, _: Tier, computes: bool) -> Need {
-        if computes { Need::new(3 * GIB, 5) } else { Need::new(6 * GIB, 2) }
+    fn overhead(&self, _: Tier, computes: bool) -> Overhead {
+        if computes { Overhead::new(3 * GIB, 5) } else { Overhead::new(6 * GIB, 2) }
     }
 
     fn converted(&self, _: &ModelProfile, _: &Hardware) -> Option<ModelProfile> {
@@ -40,7 +40,7 @@ impl Engine for Trtllm {
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
         let states = job.recurrent_requests().saturating_add(2);
-        job.history_bytes(draft_tokens, History { spare_tokens: 256, windows: None, states })
+        job.kv_cache_bytes(draft_tokens, KvAllocation { spare_tokens: 256, windows: None, states })
     }
 
     fn layouts(&self, _: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
@@ -93,14 +93,14 @@ impl Engine for Trtllm {
     }
 
     fn command(&self, plan: &Plan) -> Vec<String> {
-        vec!["trtllm-serve".into(), model_word(plan)]
+        vec!["trtllm-serve".into(), model_argument(plan)]
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
         Traffic::with_copies(plan, profile, misses)
     }
 
-    fn pace(&self, _: &Plan) -> Pace {
-        Pace::GPU_SERVER
+    fn performance(&self, _: &Plan) -> Performance {
+        Performance::GPU_SERVER
     }
 }

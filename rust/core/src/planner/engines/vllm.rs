@@ -1,13 +1,13 @@
 //! Plans for vLLM. It has no expert cache, and instead keeps the first layers' weights in host
 //! memory.
 
-use super::arguments::{budget_and_free, fraction, gibibytes, model_word, revision};
+use super::arguments::{budget_and_free, fraction, gibibytes, model_argument, revision};
 use super::refusals::foreign_files;
 use super::{Engine, offload};
 use crate::config::WorkerType;
 use crate::model::{KvLayer, ModelProfile, Quantization};
-use crate::planner::headroom::Need;
-use crate::planner::traffic::{Pace, Traffic};
+use crate::planner::headroom::Overhead;
+use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
     Content, Flags, Hardware, Job, Layout, Misses, Plan, Reason, Request, Residency, Tier, Usage,
 };
@@ -33,8 +33,8 @@ impl Engine for Vllm {
         hardware.clone()
     }
 
-    fn need(&self, _: Tier, computes: bool) -> Need {
-        if computes { Need::new(2 * GIB, 5) } else { Need::new(6 * GIB, 2) }
+    fn overhead(&self, _: Tier, computes: bool) -> Overhead {
+        if computes { Overhead::new(2 * GIB, 5) } else { Overhead::new(6 * GIB, 2) }
     }
 
     fn converted(&self, profile: &ModelProfile, _: &Hardware) -> Option<ModelProfile> {
@@ -93,8 +93,8 @@ impl Engine for Vllm {
             return Err("vllm has no disk tier");
         }
         Ok(vec![
-            offload::least(self, job, base, true, 1),
-            offload::least(self, job, base, false, 1),
+            offload::minimal(self, job, base, true, 1),
+            offload::minimal(self, job, base, false, 1),
         ])
     }
 
@@ -154,14 +154,14 @@ impl Engine for Vllm {
     }
 
     fn command(&self, plan: &Plan) -> Vec<String> {
-        vec!["vllm".into(), "serve".into(), model_word(plan)]
+        vec!["vllm".into(), "serve".into(), model_argument(plan)]
     }
 
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
         Traffic::with_copies(plan, profile, misses)
     }
 
-    fn pace(&self, _: &Plan) -> Pace {
-        Pace::GPU_SERVER
+    fn performance(&self, _: &Plan) -> Performance {
+        Performance::GPU_SERVER
     }
 }
