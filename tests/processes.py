@@ -5,8 +5,11 @@ from contextlib import suppress
 
 import psutil
 
+PATIENCE = 600
+"""In seconds. On a busy machine, an engine takes minutes to import."""
 
-def eventually(get, patience=120):
+
+def eventually(get, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         with suppress(OSError):

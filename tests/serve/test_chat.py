@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from processes import are_gone, eventually
+from processes import PATIENCE, are_gone, eventually
 from workers import MOEPLACE, Worker
 
 FIGURES = r"\[[^\n]*?(\d+) tokens, [\d.]+ tokens/s, hit rate [\d.]+%\]"
@@ -51,7 +51,7 @@ class Terminal:
 
     def expect(self, pattern):
         """What appears up to the end of `pattern`, without colours."""
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + PATIENCE
         while not (found := re.search(pattern, self._seen)):
             assert time.monotonic() < deadline, self._seen
             if select.select([self._keys], [], [], 1)[0]:
@@ -81,7 +81,7 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat(model):
         terminal.expect(FIGURES + r"\s+> ")
         terminal.type("\x04")
         assert terminal.process.wait(60) == 0
-    assert eventually(lambda: are_gone(children), patience=2)
+    assert eventually(lambda: are_gone(children), patience=30)
 
 
 def test_it_remembers_the_conversation_until_it_is_cleared(models):

@@ -41,7 +41,7 @@ def test_a_session_from_a_cold_start_to_a_warm_restart(model, cache_folder):
             assert sum(map(bool, threads.map(ask, range(2, 10)))) == 5
         assert client.text(messages=question(0)) == wanted[0]
 
-        eventually(lambda: worker.counters()["decode_tokens"] > 60, patience=10)
+        eventually(lambda: worker.counters()["decode_tokens"] > 60, patience=30)
         counters = worker.counters()
         assert counters["loads"] > counters["slots"] > 0
         assert counters["stall_seconds"] > 0
@@ -65,12 +65,12 @@ def test_a_session_from_a_cold_start_to_a_warm_restart(model, cache_folder):
 
         worker.process.send_signal(signal.SIGINT)
         assert worker.process.wait(60) == 0
-        assert eventually(lambda: are_gone(children), patience=2)
+        assert eventually(lambda: are_gone(children), patience=30)
         assert KEY[-4:] not in worker.out + worker.error
 
     assert len(list(cache_folder.iterdir())) == 1
     with Worker(model) as worker:
-        eventually(lambda: worker.counters()["prefetch_loads"] > counters["slots"] / 2, patience=10)
+        eventually(lambda: worker.counters()["prefetch_loads"] > counters["slots"] / 2, patience=30)
         assert Client(worker.port, "any/other-name").text(messages=question(0)) == wanted[0]
 
         children = worker.children()
@@ -79,7 +79,7 @@ def test_a_session_from_a_cold_start_to_a_warm_restart(model, cache_folder):
         _summary, last = worker.error.splitlines()
         assert "stopped: " in last
         assert "SIGKILL" in last or "exit code -9" in last
-        assert eventually(lambda: are_gone(children), patience=2)
+        assert eventually(lambda: are_gone(children), patience=30)
 
 
 def test_behind_a_gateway_and_then_killed(model):
@@ -91,7 +91,7 @@ def test_behind_a_gateway_and_then_killed(model):
                 through.ask(extra_headers={"Authorization": openai.omit})
         children = worker.children()
         worker.process.kill()
-        assert eventually(lambda: are_gone(children), patience=20)
+        assert eventually(lambda: are_gone(children), patience=30)
 
 
 def test_service_goes_on_when_one_of_two_workers_stops(models):
@@ -104,7 +104,7 @@ def test_service_goes_on_when_one_of_two_workers_stops(models):
                 for _ in range(6):
                     client.ask(4)
                 for worker in (stays, leaves):
-                    eventually(lambda w=worker: w.counters()["decode_tokens"] >= 6, patience=10)
+                    eventually(lambda w=worker: w.counters()["decode_tokens"] >= 6, patience=30)
             assert all(client.ask(4).usage.completion_tokens for _ in range(6))
             eventually(lambda: len(gateway.workers()) == 1, patience=30)
             assert gateway.workers()[0]["url"] == f"http://127.0.0.1:{stays.port}"
@@ -138,7 +138,7 @@ def test_continuous_batching_in_transformers_is_counted_as_decoding(models):
         before = worker.counters()
         answers = list(threads.map(lambda n: worker.client.ask(9, question(n)), range(4)))
         prompts = sum(answer.usage.prompt_tokens for answer in answers)
-        eventually(lambda: worker.counters()["decode_tokens"] >= 4 * 8, patience=10)
+        eventually(lambda: worker.counters()["decode_tokens"] >= 4 * 8, patience=30)
         assert worker.counters()["prefill_tokens"] - before["prefill_tokens"] == prompts
 
 
