@@ -29,7 +29,6 @@ print(json.dumps({
     "text": tokenizer.decode(list(ids)),
     "bits": hashlib.sha256(np.array(mx.stack(values).astype(mx.float32))).hexdigest(),
     "peak": max(peak_bytes() - before, mx.get_peak_memory()),
-    "arrays": mx.get_peak_memory(),
     "stats": cap and moeplace.mlx.stats(model).to_dict(),
 }))
 """
@@ -56,7 +55,7 @@ def run(folder, cap):
 
 def test_the_same_bits_within_the_cap(granite):
     whole, capped = run(granite, 0), run(granite, CAP)
-    print(whole, capped)
+    print(f"peak MiB: {whole['peak'] / 2**20:.0f} resident, {capped['peak'] / 2**20:.0f} capped")
     assert "Paris" in whole["text"]
     assert capped["bits"] == whole["bits"]
     assert capped["stats"]["loads"] > capped["stats"]["slots"]
