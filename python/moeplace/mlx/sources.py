@@ -63,8 +63,12 @@ def find_sources(
     sources = {}
     for name, weight in weights_of(module).items():
         marked = tensors.pop(f"{path}.{name}", None)
-        has_all = marked is not None and len(weight) == checkpoint.profile.num_experts
-        if not has_all or (source := _locate(marked[-1], layout, markers)) is None:
+        has_all = len(weight) == checkpoint.profile.num_experts
+        if (
+            marked is None
+            or not has_all
+            or (source := _locate(marked[-1], layout, markers)) is None
+        ):
             raise ValueError(
                 f"mlx-lm converts {path}.{name} as it loads it, so it cannot be read straight into "
                 "a slot: convert the model once with `mlx_lm.convert`"

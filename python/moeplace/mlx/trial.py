@@ -1,6 +1,7 @@
 """The check at load time that experts give the same bits from slots as from a plain copy."""
 
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
@@ -35,7 +36,7 @@ def check(
             if not mx.array_equal(found.flatten(), wanted.flatten(), equal_nan=True):
                 raise ValueError(
                     f"the experts of layer {profile.moe_layers[layer]} give other results from "
-                    f"moeplace's slots than in mlx-lm itself, with MLX {mx.__version__} on this "
+                    f"moeplace's slots than in mlx-lm itself, with MLX {version('mlx')} on this "
                     f"{'GPU' if is_on_gpu() else 'CPU'}, so moeplace refuses to run them"
                 )
 

@@ -41,14 +41,14 @@ class _OneModel(server.ModelProvider):
     def load(self, model_path: str, adapter_path: Any = None, draft_model_path: Any = None) -> Any:
         if adapter_path is not None or draft_model_path not in (None, "default_model"):
             raise ValueError("a request cannot choose an adapter or a draft model")
-        return super().load("default_model", None, "default_model")
+        return super().load("default_model", None, "default_model")  # type: ignore[no-untyped-call]
 
 
 class _Generator(server.ResponseGenerator):
     def _generate(self) -> None:
         # mlx-lm would go on listening without its only thread that can answer.
         try:
-            super()._generate()
+            super()._generate()  # type: ignore[no-untyped-call]
         except Exception as error:
             fail(error)
 

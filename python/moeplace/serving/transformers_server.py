@@ -25,7 +25,7 @@ class Loader(model_manager.ModelLoader):
     """Whatever the model is called, its files are those that `serve` found or downloaded."""
 
     def _validate_args(self) -> None:
-        super()._validate_args()
+        super()._validate_args()  # type: ignore[no-untyped-call]
         if self.quantization is not None:
             raise ValueError(
                 "--quantization is not supported: serve a GGUF or an MLX model instead"
