@@ -1,5 +1,7 @@
 """SGLang itself parses and validates each planned command. No server starts: it needs a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 from plans import each_plan, planned
 
@@ -18,7 +20,21 @@ def validated(command):
     arguments = prepare_server_args([*command[3:], "--device", "cuda"])
     arguments.resolve_once()
     arguments.check_server_args()
+    if arguments.enable_paged_experts:
+        check_paging(arguments)
     return arguments
+
+
+def check_paging(arguments):
+    """SGLang makes this check as it builds each MoE layer."""
+    from sglang.srt import runtime_context
+    from sglang.srt.layers.moe.paged_experts import method
+
+    runtime_context.publish(arguments, role="scheduler")
+    top_k = runtime_context.process_model_config().hf_config.num_experts_per_tok
+    fused = int(not arguments.disable_shared_experts_fusion)
+    layer = SimpleNamespace(top_k=top_k + fused, num_fused_shared_experts=fused)
+    method.check_paged_experts_compat(layer, method.FORMATS[0])
 
 
 @each_plan
@@ -41,5 +57,5 @@ def test_drafting_with_paged_experts_would_be_noticed(tmp_path):
         planned(tmp_path, "sglang", "deepseek_v3", gpu, "regular", 4096).launch_command()
         for gpu in ("H100", "huge")
     )
-    with pytest.raises((ValueError, AssertionError), match=r"(?i)specul"):
+    with pytest.raises(RuntimeError, match="speculative decoding requires"):
         validated(paging + drafting[drafting.index("--speculative-algorithm") :])
