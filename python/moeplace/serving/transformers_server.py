@@ -16,7 +16,7 @@ import moeplace
 from moeplace.hf.observing import cache_of
 from moeplace.hf.tokenizing import load_tokenizer
 from moeplace.serving import api_key
-from moeplace.serving.worker import Job, Reporter, fail, say
+from moeplace.serving.worker import Job, Reporter, fail
 
 _build_server = server.build_server
 
@@ -67,7 +67,7 @@ class _OneModel(model_manager.ModelManager):
     def shutdown(self) -> None:
         for engine in self.engines.values():
             if engine.is_dead:
-                say(engine.fatal_error)
+                fail(engine.fatal_error)
         super().shutdown()
 
 
@@ -99,13 +99,7 @@ class Serve(serve.Serve):
         """With `--api-server-count`, this runs in several processes."""
         vars(server)["build_server"] = _build_guarded_server
         vars(model_manager)["ModelManager"] = _OneModel
-        try:
-            super().run(*args, **keywords)
-        except RuntimeError as error:
-            if "An engine died" not in str(error):
-                raise
-            # `_OneModel` has said why.
-            sys.exit(1)
+        super().run(*args, **keywords)
 
 
 def main() -> None:
