@@ -121,6 +121,14 @@ def test_an_mlx_quantisation_chooses_mlx():
     assert (made.engine, made.launch_command()[-2:]) == ("mlx", ["--engine", "mlx"])
 
 
+def test_an_unquantised_mlx_conversion_is_for_mlx_alone():
+    model = estimate().replace(is_for_mlx=True)
+    assert planned(model, 0, 99 * GIB).engine == "mlx"
+    for runtime in ("transformers", "vllm"):
+        with pytest.raises(PlanError, match="converted for MLX"):
+            planned(model, 99 * GIB, 99 * GIB, runtime=runtime)
+
+
 def test_vllm_with_no_expert_on_the_gpu_is_a_plan():
     made = planned(MODEL, GIB, 99 * GIB, runtime="vllm")
     assert (made.bytes_of("experts"), made.expert_cache, made.streams_layers) == (0, None, False)

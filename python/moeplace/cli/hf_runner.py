@@ -9,7 +9,7 @@ from typing import Any
 
 import moeplace
 from moeplace import Plan
-from moeplace.cli.inputs import naming
+from moeplace.cli.inputs import naming, read_text
 from moeplace.cli.runner import Answer, Settings
 
 
@@ -27,7 +27,7 @@ class HfRunner:
         plan = None
         if arguments.plan is not None:
             with naming(arguments.plan):
-                plan = Plan.from_json(Path(arguments.plan).read_bytes())
+                plan = Plan.from_json(read_text(arguments.plan))
         given = {name: getattr(arguments, name) for name in ("device", "dtype", "policy")}
         self._model = moeplace.hf.load(arguments.model, memory=settings.memory, plan=plan, **given)
         from moeplace.hf.tokenizing import load_tokenizer

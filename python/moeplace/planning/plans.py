@@ -87,8 +87,8 @@ class Plan(PlanFields):
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         fields.pop("version", None)
-        for name, kind in (("runtime", RuntimeType), ("worker", WorkerType)):
-            fields[name] = fields[name] and kind(fields[name])
+        fields["runtime"] = fields["runtime"] and RuntimeType(fields["runtime"])
+        fields["worker"] = WorkerType(fields["worker"])
         for name, record in _RECORDS.items():
             fields[name] = fields[name] and record(**fields[name])
         for name, item in (("allocations", Allocation), ("explanation", Reason)):

@@ -29,6 +29,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cache_bytes, module)?)?;
     module.add("SGLANG_BOOTSTRAP_PORT", core::SGLANG_BOOTSTRAP_PORT)?;
     module.add_function(wrap_pyfunction!(engine_name, module)?)?;
+    module.add_function(wrap_pyfunction!(default_engine, module)?)?;
     module.add_function(wrap_pyfunction!(launch_args, module)?)?;
     module.add_function(wrap_pyfunction!(launch_command, module)?)?;
     module.add_function(wrap_pyfunction!(planned_caches, module)?)?;
@@ -107,6 +108,12 @@ fn no_plan(cause: core::PlanError) -> PyErr {
 #[pyfunction]
 fn engine_name(name: &str) -> Option<&'static str> {
     EngineName::parse(name).ok().map(WireEnum::wire_name)
+}
+
+/// Returns the name of the engine that a model's files choose.
+#[pyfunction]
+fn default_engine(profile: &Bound<'_, ModelProfile>) -> &'static str {
+    EngineName::for_files(&profile.get().sizes).wire_name()
 }
 
 /// Returns the engine's command-line flags for a `plan`.

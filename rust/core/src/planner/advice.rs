@@ -36,7 +36,7 @@ fn other_engines(excluded: EngineName, profile: &ModelProfile, request: &Request
     let suits = |&&engine: &&EngineName| match engine.runtime() {
         Some(_) => has_gpu && !request.hardware.unified,
         None if engine == EngineName::Mlx && request.hardware.unified => true,
-        None => EngineName::choose(None, profile).is_ok_and(|own| own == engine),
+        None => engine == EngineName::for_files(profile),
     };
     let works = |&&engine: &&EngineName| {
         engine != excluded

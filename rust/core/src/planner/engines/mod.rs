@@ -21,19 +21,24 @@ pub(super) use sglang::BOOTSTRAP_PORT;
 use super::plan::NOT_RUNNABLE;
 use super::{EngineName, Job, Layout, Plan, PlanError, Usage};
 use crate::config::RuntimeType;
-use crate::model::{ModelProfile, Quantization, Storage};
+use crate::model::{ModelProfile, Storage};
 
 impl EngineName {
+    /// The engine that runs a model's files with moeplace's cache.
+    pub fn for_files(profile: &ModelProfile) -> Self {
+        match profile.storage {
+            Storage::Gguf => Self::Llama,
+            _ if profile.is_for_mlx => Self::Mlx,
+            Storage::Numbered | Storage::Stacked => Self::Transformers,
+        }
+    }
+
     /// The engine of a `runtime`. Without one, the model's files choose.
     pub fn choose(runtime: Option<RuntimeType>, profile: &ModelProfile) -> Result<Self, PlanError> {
-        Ok(match runtime {
-            None if profile.storage == Storage::Gguf => Self::Llama,
-            None if profile.quantization == Some(Quantization::Mlx) => Self::Mlx,
-            None => Self::Transformers,
-            Some(runtime) => Self::of(runtime).ok_or_else(|| {
-                let cause = "is an API elsewhere, so it has no local memory to plan";
-                PlanError::Impossible(format!("the {runtime} runtime {cause}"))
-            })?,
+        let Some(runtime) = runtime else { return Ok(Self::for_files(profile)) };
+        Self::of(runtime).ok_or_else(|| {
+            let cause = "is an API elsewhere, so it has no local memory to plan";
+            PlanError::Impossible(format!("the {runtime} runtime {cause}"))
         })
     }
 

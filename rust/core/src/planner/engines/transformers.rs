@@ -22,6 +22,8 @@ impl Engine for Transformers {
         let kind = profile.model_type.as_deref();
         Some(if profile.storage == Storage::Gguf {
             "it is a GGUF file".into()
+        } else if profile.is_for_mlx {
+            "it is converted for MLX".into()
         } else if let Some(format) = profile.quantization {
             format!(
                 "it is quantised ({format}), and moeplace runs transformers on floating-point weights only"
