@@ -84,3 +84,55 @@ impl Container {
 fn field<const N: usize>(header: &[u8], at: usize) -> Result<[u8; N], FileError> {
     header.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or(FileError::Cut)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KIND: Container = Container { name: "test file", magic: b"MOETEST\n", version: 3 };
+
+    fn decode(bytes: &[u8]) -> Result<Vec<u32>, FileError> {
+        KIND.decode(bytes)
+    }
+
+    #[test]
+    fn the_header_is_as_documented() {
+        let bytes = KIND.encode(&123_456_789).unwrap();
+        // 0xCBF43926 is CRC-32's published check value, for the text "123456789".
+        assert_eq!(bytes, b"MOETEST\n\x03\0\0\0\x26\x39\xF4\xCB\x09\0\0\0\0\0\0\x00123456789");
+        assert_eq!(KIND.decode::<u32>(&bytes[..]).unwrap(), 123_456_789);
+    }
+
+    #[test]
+    fn every_cut_and_every_flipped_bit_is_refused_with_its_cause() {
+        let whole = KIND.encode(&[1, 2, 3]).unwrap();
+        assert!(matches!(decode(&[]), Err(FileError::Empty)));
+        assert!(matches!(decode(&[&whole[..], b" "].concat()), Err(FileError::Checksum)));
+        for len in 1..whole.len() {
+            assert!(matches!(decode(&whole[..len]), Err(FileError::Cut)), "cut at {len}");
+        }
+        for bit in 0..8 * whole.len() {
+            let mut bytes = whole.clone();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            match (bit / 8, decode(&bytes).unwrap_err()) {
+                (0..8, FileError::Foreign("test file"))
+                | (8..12, FileError::Version { known: 3, .. })
+                | (16..HEADER_LEN, FileError::Cut)
+                | (12.., FileError::Checksum) => {}
+                (byte, error) => panic!("byte {byte}: {error}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_sound_body_of_another_shape_is_damaged() {
+        assert!(matches!(decode(&KIND.encode(&"text").unwrap()), Err(FileError::Json(_))));
+    }
+
+    #[test]
+    fn of_a_foreign_file_only_the_header_is_read() {
+        let mut source = io::repeat(7).take(1000);
+        assert!(matches!(KIND.decode::<u32>(&mut source), Err(FileError::Foreign(_))));
+        assert_eq!(source.limit(), 1000 - HEADER_LEN as u64);
+    }
+}
