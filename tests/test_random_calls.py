@@ -13,6 +13,8 @@ from moeplace import reference
 from support import POLICIES, contents
 
 SEEDS = int(os.environ.get("MOEPLACE_SEEDS", 60))
+SCALES = [*[1] * 20, 0, 1e-30, 1e7, 1e20, np.nan]
+"""Of the router's input."""
 
 
 def random_sizes(rng, layers, experts, shared, least):
@@ -48,6 +50,7 @@ class Twins:
         self.ledger = Ledger(self.rust, self.layers, options)
         self.answers = []
         self.layer = 0
+        self.width = int(rng.choice([0, 5, 64, 1500]))
 
     def next_layer(self):
         skip = self.rng.integers(self.layers) if self.rng.random() < 0.3 else 1
@@ -66,6 +69,8 @@ class Twins:
             keywords["prefill"] = rng.random(tokens) < 0.7 if rng.random() < 0.5 else True
         if rng.random() < 0.3:
             keywords["requests"] = rng.integers(-1, 4, tokens)
+        if not layers and rng.random() < 0.7:
+            keywords["hidden"] = rng.normal(1, 2, (tokens, self.width)) * rng.choice(SCALES)
         ids = self.ids(tokens, *layers, int(rng.integers(1, 5)))
         return ids, keywords, bool(np.all(keywords.get("prefill", False)))
 
@@ -173,12 +178,15 @@ def test_random_calls(policy, seed):
     assert twins.rust.stats().to_dict() == twins.python.stats().to_dict()
 
 
-def test_the_portable_kernels_agree_with_the_reference_too():
+@pytest.mark.parametrize("switch", ["MOEPLACE_PORTABLE", "MOEPLACE_NO_AVX512"])
+def test_the_other_kernels_agree_with_the_reference_too(switch):
+    if switch == "MOEPLACE_NO_AVX512" and moeplace.INSTRUCTION_SET != "avx512":
+        pytest.skip("AVX-512 is not in use")
     program = f"""
 import moeplace, pytest
-assert moeplace.INSTRUCTION_SET == "portable"
+assert moeplace.INSTRUCTION_SET == {"portable" if switch == "MOEPLACE_PORTABLE" else "avx2"!r}
 raise SystemExit(pytest.main(["-qp", "no:cacheprovider", {__file__ + "::test_random_calls"!r}]))
 """
-    environment = os.environ | {"MOEPLACE_PORTABLE": "1", "MOEPLACE_SEEDS": "8"}
+    environment = os.environ | {switch: "1", "MOEPLACE_SEEDS": "8"}
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()

@@ -89,11 +89,11 @@ def test_a_restarted_server_begins_warm_and_computes_from_the_right_slots(tmp_pa
 
 def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers():
     pool = ExpertPool(2, 64, slots=8)
-    for token in range(3000):
-        for layer in range(2 if token < 2500 else 1):
+    for token in range(9000):
+        for layer in range(2 if token < 8500 else 1):
             place_experts(pool, layer, [(token + layer) % 64], requests=[9])
     steps = json.loads(pool.to_bytes()[24:])["learned"]["steps"]
-    expected = [[[n % 64], [(n + 1) % 64] if n < 2500 else []] for n in range(1024, 3000)]
+    expected = [[[n % 64], [(n + 1) % 64] if n < 8500 else []] for n in range(1024, 9000)]
     assert steps == [[{"request": 9, "prefill": False, "experts": ids}] for ids in expected]
 
 

@@ -410,6 +410,7 @@ class ExpertCache:
         prefill: ArrayLike = False,
         requests: ArrayLike | None = None,
         hidden: ArrayLike | None = None,
+        look_ahead: bool = True,
     ) -> Rounds: ...
     def parts(self, layer: int) -> dict[str, Any]: ...
     def prefetch(self, layer: int, likely: ArrayLike) -> None: ...
@@ -533,6 +534,7 @@ def place_experts(
     *,
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
+    hidden: ArrayLike | None = None,
 ) -> Placement: ...
 def place_waves(
     pool: ExpertPool,
@@ -541,6 +543,7 @@ def place_waves(
     *,
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
+    hidden: ArrayLike | None = None,
 ) -> list[Placement]: ...
 def place_step(
     pool: ExpertPool,

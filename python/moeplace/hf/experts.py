@@ -37,10 +37,10 @@ class SlottedExperts:
         self, layer: int, module: Any, states: Tensor, ids: Tensor, scores: Tensor
     ) -> Tensor:
         result, views = ExpertSum(module, states, ids, scores), self.views[layer]
-        hidden = states if self.looks_ahead else None
         with self.passes.lock():
             labels = self.passes.note(layer, result.routing)
-            for expert, slot in self.tier.serve(layer, result.routing, labels, hidden):
+            served = self.tier.serve(layer, result.routing, labels, states, self.looks_ahead)
+            for expert, slot in served:
                 result.add(expert, views.weights(slot, states.dtype))
         return result.total()
 

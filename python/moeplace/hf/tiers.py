@@ -15,9 +15,18 @@ from moeplace.hf.layout import torch_dtype
 
 class Tier(Protocol):
     def serve(
-        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+        self,
+        layer: int,
+        routing: NDArray[np.int64],
+        labels: Labels,
+        hidden: Tensor | None,
+        look_ahead: bool = True,
     ) -> Iterator[tuple[int, int]]:
-        """Each routed expert and its slot, which holds it until the next is asked for."""
+        """Each routed expert and its slot, which holds it until the next is asked for.
+
+        The policy learns from `hidden`, the router's input. With `look_ahead`, the next layer's
+        experts are also prefetched from it.
+        """
 
     def parts(self, layer: int) -> dict[str, Tensor]:
         """Views `[slots, ...]` of each part of a layer's experts, by the part's name."""
@@ -36,11 +45,18 @@ class HostTier:
         self._cache = cache
 
     def serve(
-        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+        self,
+        layer: int,
+        routing: NDArray[np.int64],
+        labels: Labels,
+        hidden: Tensor | None,
+        look_ahead: bool = True,
     ) -> Iterator[tuple[int, int]]:
         requests, prefill = labels
         serve = self._cache.serve
-        for ready in serve(layer, routing, prefill=prefill, requests=requests, hidden=hidden):
+        for ready in serve(
+            layer, routing, prefill=prefill, requests=requests, hidden=hidden, look_ahead=look_ahead
+        ):
             yield from _members(ready)
 
     def parts(self, layer: int) -> dict[str, Tensor]:
@@ -90,16 +106,24 @@ class DeviceTier:
         """Whether the slots hold what the pool says. False after an interrupted `serve`."""
 
     def serve(
-        self, layer: int, routing: NDArray[np.int64], labels: Labels, hidden: Tensor | None
+        self,
+        layer: int,
+        routing: NDArray[np.int64],
+        labels: Labels,
+        hidden: Tensor | None,
+        look_ahead: bool = True,
     ) -> Iterator[tuple[int, int]]:
         if not self._is_sound:
             self.reset()
         self._is_sound = False
         requests, prefill = labels
         guesses = None
-        if hidden is not None and not prefill.any() and layer + 1 < len(self._parts):
+        if look_ahead and hidden is not None and not prefill.any() and layer + 1 < len(self._parts):
             guesses = self._cache.likely(layer + 1, hidden)[: self._guesses * len(routing)]
-        for wave in place_waves(self._pool, layer, routing, prefill=prefill, requests=requests):
+        waves = place_waves(
+            self._pool, layer, routing, prefill=prefill, requests=requests, hidden=hidden
+        )
+        for wave in waves:
             # Kernels that are queued by now may still have to read the slots of these loads.
             fence, loads = self._device.fence(), dict(wave.loads[:, 1:].tolist())
             rounds = self._begin(layer, list(loads), bool(prefill.all()))

@@ -1,5 +1,6 @@
 """Checks on what callers pass."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 MAX_SIZE = 1 << 22
 """The most experts, and the most slots, in a pool."""
+MAX_HIDDEN_TOKENS = 8
 
 
 class Batch(NamedTuple):
@@ -78,6 +80,20 @@ def batch(tokens: int, prefill: ArrayLike, requests: ArrayLike | None) -> Batch:
         return Batch(bool(bools("prefill", prefill, ())), None, labels)
     flags = bools("prefill", prefill, (tokens,)).tolist()
     return Batch(all(flags), flags, labels)
+
+
+def router_input(hidden: Any, tokens: int, is_prefill: bool) -> NDArray[np.float32] | None:
+    """Checks `hidden`, and returns its rows if the call is one to learn from."""
+    shape = tuple(hidden.shape if hasattr(hidden, "shape") else np.asarray(hidden, "f4").shape)
+    if not shape:
+        raise ValueError("hidden must have shape (tokens, hidden size), got ()")
+    if (rows := math.prod(shape[:-1])) != tokens:
+        raise ValueError(f"hidden has {rows} rows, but routing has {tokens} tokens")
+    if is_prefill or tokens > MAX_HIDDEN_TOKENS or 0 in shape:
+        return None
+    if hasattr(hidden, "requires_grad"):
+        hidden = hidden.detach().cpu().float().numpy()
+    return np.asarray(hidden, np.float32).reshape(tokens, -1)
 
 
 def distinct(name: str, ids: NDArray[Any], num_experts: int) -> list[int]:

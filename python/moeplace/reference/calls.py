@@ -23,9 +23,10 @@ def place_experts(
     *,
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
+    hidden: ArrayLike | None = None,
 ) -> Placement:
     """See `moeplace.place_experts`."""
-    seen = _read_layer(pool, layer, "routing", routing, prefill, requests)
+    seen = _read_layer(pool, layer, "routing", routing, prefill, requests, hidden)
     forced, table = _read_mode(mode), pool.table
     with pool.lock:
         crowded = len(seen.keys) > table.regions[table.region_of(seen.layer)].unpinned_slots
@@ -85,9 +86,13 @@ def place_waves(
     *,
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
+    hidden: ArrayLike | None = None,
 ) -> list[Placement]:
     """See `moeplace.place_waves`."""
-    seen, table = _read_layer(pool, layer, "routing", routing, prefill, requests), pool.table
+    seen, table = (
+        _read_layer(pool, layer, "routing", routing, prefill, requests, hidden),
+        pool.table,
+    )
     region, is_prefill = table.regions[table.region_of(seen.layer)], seen.batch.is_prefill
     with pool.lock:
         wanted = [key for key in seen.keys if key not in table.slot_of]
@@ -168,6 +173,7 @@ def _read_layer(
     routing: ArrayLike,
     prefill: ArrayLike,
     requests: ArrayLike | None,
+    hidden: ArrayLike | None = None,
 ) -> Seen:
     if type(layer) is not int:
         layer = arguments.integer("layer", layer)
@@ -177,7 +183,10 @@ def _read_layer(
     if ids.ndim not in (1, 2):
         raise ValueError(f"{name} must have shape (tokens, top_k) or (top_k,), got {ids.shape}")
     tokens = len(ids) if ids.ndim == 2 else min(len(ids), 1)
-    return _seen(pool, layer, name, ids, arguments.batch(tokens, prefill, requests))
+    seen = _seen(pool, layer, name, ids, arguments.batch(tokens, prefill, requests))
+    if hidden is None:
+        return seen
+    return seen._replace(hidden=arguments.router_input(hidden, tokens, seen.batch.is_prefill))
 
 
 def _seen(

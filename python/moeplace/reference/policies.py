@@ -20,6 +20,8 @@ class Seen(NamedTuple):
     """The distinct routed experts, in order of first appearance."""
     ids: NDArray[Any]
     batch: Batch
+    hidden: NDArray[Any] | None = None
+    """The router's input as float32 `[tokens, hidden size]`, if it is to be learned from."""
 
 
 class Policy:

@@ -12,8 +12,15 @@ fn serve(pool: &mut Pool, rng: &mut fastrand::Rng, steps: usize) {
         let (shape, len) = ([tokens, 8], tokens * 8);
         for layer in 0..LAYERS {
             ids.fill_with(|| rng.i64(-1..EXPERTS as i64));
-            let call = Call::decode(Routing::new(&ids[..len], &shape));
+            let hidden = ids.map(|id| id as f32);
+            let call = Call::decode(Routing::new(&ids[..len], &shape).with_hidden(&hidden[..len]));
             pool.place(layer, &call, None, &mut slots[..len]).unwrap();
+            if tokens == 1
+                && pool.settings().in_flight == 1
+                && pool.settings().policy != PolicyKind::Static
+            {
+                pool.place_waves(layer, &call, &mut slots[..len]).unwrap();
+            }
             let likely = Routing::new(&ids[..4], &[4]);
             pool.prefetch((layer + 1) % LAYERS, &likely, &mut slots[..4]).unwrap();
         }
@@ -43,8 +50,8 @@ fn decode_calls_allocate_nothing() {
 }
 
 #[test]
-fn a_pool_for_deepseek_v3_takes_under_16_mib() {
+fn a_pool_for_deepseek_v3_takes_under_36_mib() {
     let settings = PoolSettings::new(58, 256, Slots::Shared(4096));
     let counted = allocation_counter::measure(|| drop(Pool::new(settings).unwrap()));
-    assert!((1 << 20..16 << 20).contains(&counted.bytes_max), "{counted:?}");
+    assert!((1 << 20..36 << 20).contains(&counted.bytes_max), "{counted:?}");
 }

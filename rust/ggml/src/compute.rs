@@ -173,11 +173,11 @@ impl<'a> Node<'a> {
         ended.inspect(|pass| lock(&model.recording).push(pass));
 
         let (mut cache, shape) = (lock(&model.cache), [self.tokens(), self.top_k()]);
-        let routing = Routing::new(&calls.ids[..], &shape);
-        cache.begin_by_part(
-            layer,
-            &Call { prefill: Prefill::All(is_prompt), ..Call::decode(routing) },
-        )?;
+        let prefill = Prefill::All(is_prompt);
+        let learns = cache.learns_from_hidden(self.tokens(), prefill);
+        let hidden = if learns { self.router_input() } else { Vec::new() };
+        let routing = Routing::new(&calls.ids[..], &shape).with_hidden(&hidden);
+        cache.begin_by_part(layer, &Call { prefill, ..Call::decode(routing) })?;
         // The parts will probably come in the order of the last call's.
         let parts = cache.places(layer).map_or(0, |(_, places)| places.len());
         for part in [part]
@@ -190,18 +190,23 @@ impl<'a> Node<'a> {
         }
         calls.layer = Some(layer);
 
-        // The experts' input is the router's, unless it was projected or weighted first.
-        let (width, is_shared) = (self.input.len(0), self.input.len(1) == 1);
         if model.settings.looks_ahead
             && cache.wants_hidden()
-            && is_shared
-            && cache.hidden_size() == Some(width)
+            && self.input.len(1) == 1
+            && cache.hidden_size() == Some(self.input.len(0))
         {
-            // SAFETY: the input is floats, and nothing is queued that would write them.
-            let row = |token| unsafe { self.input.floats(0, token) };
-            cache.look_ahead(&(0..self.tokens()).map(row).collect::<Vec<_>>().concat())?;
+            cache.look_ahead(&if learns { hidden } else { self.router_input() })?;
         }
         Ok(())
+    }
+
+    /// The input that a token's experts share, which is the router's unless it was projected first.
+    /// It is empty if each expert has its own. Nothing may be queued that would write it.
+    fn router_input(&self) -> Vec<f32> {
+        let tokens = if self.input.len(1) == 1 { self.tokens() } else { 0 };
+        // SAFETY: the input is floats, and a call begins with a flush.
+        let row = |token| unsafe { self.input.floats(0, token) };
+        (0..tokens).map(row).collect::<Vec<_>>().concat()
     }
 
     /// One node over a range of slots needs no gathering. But the kernel visits every slot in the

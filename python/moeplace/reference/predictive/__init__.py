@@ -6,9 +6,9 @@ import numpy as np
 
 from moeplace.reference.policies import Policy, Seen
 from moeplace.reference.predictive.arithmetic import Floats, discount, f32
-from moeplace.reference.predictive.forecast import Forecast
+from moeplace.reference.predictive.forecast import Evidence, Forecast
 from moeplace.reference.predictive.history import History
-from moeplace.reference.predictive.recall import MOST_ROWS, Recall
+from moeplace.reference.predictive.recall import MAX_ROWS, Recall
 from moeplace.reference.table import Table
 
 
@@ -19,7 +19,8 @@ class Predictive(Policy):
         blocks = History.blocks_for(layers, experts)
         self.recall = Recall(History(layers, experts, blocks)) if blocks else None
         self.forecast = Forecast(layers, experts)
-        self.misses = f32(4)
+        self.misses = np.array([4, 1e-3, 4], f32)
+        """In a decode call, averaged over about 20 steps, one step and 50 steps."""
         self.waits = np.full((layers, experts), 1e6, f32)
         """Expected steps until each expert's next use, beyond its layer's next call."""
         self.delays = np.zeros(layers, f32)
@@ -35,14 +36,15 @@ class Predictive(Policy):
         layers = f32(table.layers)
         if not prefill:
             misses = f32(sum(key not in table.slot_of for key in seen.keys))
-            self.misses = max(
-                self.misses + (misses - self.misses) * (f32(0.05) / layers), f32(1e-3)
-            )
-        turnover = f32(sum(len(region.slots) for region in table.regions)) / (self.misses * layers)
+            shares = np.array([0.05, 1, 0.02], f32) * (f32(1) / layers)
+            self.misses = np.maximum(self.misses + (misses - self.misses) * shares, f32(1e-3))
+        mean, recent, usual = self.misses
+        surprise = np.clip((recent / (usual + f32(0.5)) - f32(1.5)) * f32(0.2), f32(0), f32(0.5))
+        turnover = f32(sum(len(region.slots) for region in table.regions)) / (mean * layers)
 
         rows = np.atleast_2d(seen.ids)
         if prefill:
-            last = rows[-MOST_ROWS:].astype(np.intp)
+            last = rows[-MAX_ROWS:].astype(np.intp)
             counts = np.bincount(last[last >= 0], minlength=table.experts)
             used = np.minimum(counts.astype(f32) / f32(len(last)), f32(1))
             in_use = min(rows.shape[1], table.experts)
@@ -55,7 +57,9 @@ class Predictive(Policy):
 
         self._visit(seen.layer)
         average = f32(in_use) / f32(table.experts)
-        new = self.forecast.update(seen.layer, used, average, unneeded, prefill, discount(turnover))
+        new = self.forecast.update(
+            seen, Evidence(used, average, unneeded, surprise), discount(turnover)
+        )
         old = self.waits[seen.layer]
         self.waits[seen.layer] = old * new * f32(2) / (old + new) if prefill else new
 

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 f32 = np.float32
 Floats = NDArray[np.float32]
 
+LANES = 16
+"""How many values the core takes at once."""
 HORIZON = 16
 """How many steps ahead a use still counts."""
 
@@ -31,3 +33,13 @@ def powers(base: np.float32) -> Floats:
 def discount(turnover: np.float32) -> np.float32:
     """What a step of waiting leaves of a use's worth, if experts stay `turnover` steps."""
     return f32(f32(1) - max(f32(1) / (f32(1) + f32(0.7) * np.sqrt(turnover)), f32(0.07)))
+
+
+def total(values: Floats) -> Floats:
+    """The sums along the last axis, in the core's order: each of 16 lanes, then those by halves."""
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % LANES)]
+    # Unlike `sum`, `cumsum` adds in order.
+    lanes = np.pad(values, padding).reshape(*values.shape[:-1], -1, LANES).cumsum(-2)[..., -1, :]
+    for half in (8, 4, 2, 1):
+        lanes = lanes[..., :half] + lanes[..., half:]
+    return lanes[..., 0]

@@ -1,68 +1,87 @@
-"""A logistic regression from what is known of each expert to the steps until its next use."""
+"""From what is known of each expert to the number of steps until its next use."""
+
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
-from moeplace.reference.predictive.arithmetic import HORIZON, Floats, exp2, f32, log2, powers
+from moeplace.reference.policies import Seen
+from moeplace.reference.predictive.arithmetic import HORIZON, Floats, f32, log2, powers
+from moeplace.reference.predictive.probe import Probe
+from moeplace.reference.predictive.regression import FEATURES, Regression
 
-LANES = 16
+
+class Evidence(NamedTuple):
+    """What one call says of each expert of its layer."""
+
+    used: Floats
+    """1 if a decode call routes the expert; in a prefill, the share of tokens that do."""
+    average: np.float32
+    """About the mean of `used`."""
+    unneeded: Floats
+    """One less the soonness that recall expects."""
+    surprise: np.float32
+    """Above zero if the topic seems to have changed."""
 
 
 class Forecast:
     def __init__(self, layers: int, experts: int) -> None:
-        self.weights = np.array([0, 0.15, 0.2, 0.1, 0.65], f32)
-        self.squares = np.full(5, 10, f32)
+        self.regression = Regression()
+        self.inputs = inputs = Probe.inputs_for(layers, experts)
+        self.probes = defaultdict[int, Probe](lambda: Probe(inputs, experts))
         self.calls = [0] * layers
         self.decode_calls = [0] * layers
         self.averages = np.zeros((layers, 2, experts), f32)
         """Of use in a call: a fast one and a slow one."""
-        self.samples = np.zeros((layers, 5, experts), f32)
+        self.uses = np.zeros((layers, experts), np.uint16)
+        """A bit for each of the layer's latest decode calls, the newest lowest."""
+        self.samples = np.zeros((layers, FEATURES, experts), f32)
         """The features of one decode call in `HORIZON`."""
-        self.outcomes = np.full((layers, experts), HORIZON)
-        """Calls between the sample and each expert's next use, or `HORIZON` if none came."""
 
-    def update(
-        self,
-        layer: int,
-        used: Floats,
-        average: np.float32,
-        unneeded: Floats,
-        prefill: bool,
-        discount: np.float32,
-    ) -> Floats:
+    def update(self, seen: Seen, evidence: Evidence, discount: np.float32) -> Floats:
         """Takes in a call, and returns each expert's expected wait in steps, beyond the next."""
+        layer, is_decode = seen.layer, not seen.batch.is_prefill
+        used, average, unneeded, surprise = evidence
         self.calls[layer] += 1
-        shares = np.maximum(np.array([[0.08], [0.003]], f32), f32(1) / f32(self.calls[layer]))
+        self.decode_calls[layer] += is_decode
+        least = f32(1) / f32(self.calls[layer])
+        fast = min(f32(0.08) + f32(2) * surprise, f32(0.6))
+        shares = np.maximum(np.array([[fast], [0.003]], f32), least)
         old = self.averages[layer]
         self.averages[layer] = np.maximum(old + (used - old) * shares, f32(1e-9))
+        if is_decode:
+            self.uses[layer] = self.uses[layer] << 1 | used.astype(np.uint16)
+
+        call = self.decode_calls[layer]
+        sampled = is_decode and (call + layer) % HORIZON == 0
+        if sampled and call > HORIZON:
+            self.regression.learn(self.samples[layer], self._outcomes(layer, discount))
+        hints, expectations = np.zeros_like(used), None
+        if self.inputs and seen.hidden is not None and (abs(seen.hidden) <= 1e9).all():
+            outcomes = self._outcomes(layer, discount)
+            hints, expectations = self.probes[layer].consult(seen.hidden, call, outcomes)
+
         features = np.vstack(
             [
                 np.ones_like(used),
                 used,
                 log2(self.averages[layer] * (f32(1) / average) + f32(0.1)),
                 log2((f32(1.01) - unneeded) / (unneeded + f32(0.01))),
+                hints,
             ]
         )
-        if not prefill:
-            self.decode_calls[layer] += 1
-            since = (self.decode_calls[layer] + layer - 1) % HORIZON
-            np.minimum(self.outcomes[layer], since, out=self.outcomes[layer], where=used > 0)
-            if since == HORIZON - 1:
-                if self.decode_calls[layer] > HORIZON:
-                    self._learn(
-                        self.samples[layer],
-                        np.append(powers(discount), f32(0))[self.outcomes[layer]],
-                    )
-                self.samples[layer], self.outcomes[layer] = features, HORIZON
-        return self._odds_against(features) * (f32(1) / (f32(1) - discount))
+        features[3:5] *= np.maximum(f32(1) - surprise * np.array([[8], [3]], f32), f32(0))
+        if sampled:
+            self.samples[layer] = features
+        odds = self.regression.odds_against(features)
+        if expectations is not None:
+            expectations[:] = f32(1) / (odds + f32(1))
+        penalty = (self.uses[layer] == 0) * (surprise * f32(30)) + f32(1)
+        waits: Floats = odds * (f32(1) / (f32(1) - discount)) * penalty
+        return waits
 
-    def _odds_against(self, features: Floats) -> Floats:
-        # Unlike `sum`, `cumsum` adds in order.
-        return exp2(-(features * self.weights[:, None]).cumsum(axis=0)[-1])
-
-    def _learn(self, features: Floats, soonness: Floats) -> None:
-        errors = soonness - f32(1) / (self._odds_against(features) + f32(1))
-        terms = np.pad(errors * features, [(0, 0), (0, -len(errors) % LANES)])
-        lanes = terms.reshape(len(features), -1, LANES).cumsum(axis=1)[:, -1]
-        gradients = lanes.cumsum(axis=1)[:, -1]
-        self.squares = np.maximum(self.squares * f32(0.995) + gradients * gradients, f32(1))
-        self.weights += f32(0.2) * gradients / np.sqrt(self.squares)
+    def _outcomes(self, layer: int, discount: np.float32) -> Floats:
+        """The soonness that each expert turned out to have, `HORIZON` decode calls ago."""
+        _, bit_lengths = np.frexp(self.uses[layer])
+        outcomes: Floats = np.append(powers(discount), f32(0))[HORIZON - bit_lengths]
+        return outcomes

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use moeplace_core::cache::{self as core, CacheSettings};
 use moeplace_core::placement::PlacementError;
 use moeplace_core::replay::{Recorder, Recording};
-use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use super::arguments::{Given, hidden_rows, hidden_values, room};
+use super::arguments::{Given, room};
 use super::rounds::{Form, Rounds};
 use super::shared::{Shared, State};
 use super::stats::ExpertCacheStats;
 use crate::arguments::{choice, index, integer, integers, shown, value_error};
 use crate::checkpoint::Checkpoint;
 use crate::errors::{not_served, refused};
-use crate::placement::Tokens;
+use crate::placement::{Tokens, hidden_rows, hidden_tokens, hidden_values};
 use crate::{arrays, storage};
 
 /// The base of `moeplace.ExpertCache`.
@@ -43,12 +43,6 @@ impl ExpertCache {
         let layers =
             self.with(layer.py(), |cache| cache.checkpoint().profile().moe_layers.len())?;
         Err(refused(PlacementError::Layer { layer: shown(layer), layers }))
-    }
-
-    /// Checks `hidden`, if there are routers to check it against, and returns its number of rows.
-    fn rows_of(&self, hidden: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
-        let width = self.with(hidden.py(), |cache| cache.hidden_size())?;
-        width.map(|width| hidden_rows(hidden, width)).transpose()
     }
 }
 
@@ -83,10 +77,11 @@ impl ExpertCache {
     ///
     /// `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding. `prefill`
     /// is a bool, or one per token. `requests` is an int per token. `hidden` is the router's input,
-    /// `[tokens, hidden size]`, from which the next layer's experts are prefetched.
+    /// `[tokens, hidden size]`, from which `predictive` learns. Unless `look_ahead` is false, the next
+    /// layer's experts are also prefetched from it.
     #[pyo3(
-        signature = (layer, routing, *, prefill=None, requests=None, hidden=None),
-        text_signature = "($self, layer, routing, *, prefill=False, requests=None, hidden=None)"
+        signature = (layer, routing, *, prefill=None, requests=None, hidden=None, look_ahead=true),
+        text_signature = "($self, layer, routing, *, prefill=False, requests=None, hidden=None, look_ahead=True)"
     )]
     fn serve(
         &self,
@@ -95,17 +90,17 @@ impl ExpertCache {
         prefill: Given,
         requests: Given,
         hidden: Given,
+        look_ahead: bool,
     ) -> PyResult<Rounds> {
         let (py, layer) = (layer.py(), self.layer(layer)?);
         let (tokens, routing) = (Tokens::read(prefill, requests)?, integers("routing", routing)?);
-        if let Some(hidden) = hidden
-            && let Some(rows) = self.rows_of(hidden)?
-            && let count = if routing.ndim() == 2 { routing.shape()[0] } else { 1 }
-            && rows != count
-        {
-            return Err(value_error(format!(
-                "hidden has {rows} rows, but routing has {count} tokens"
-            )));
+        let mut values = Vec::new();
+        if let Some(hidden) = hidden {
+            let count =
+                hidden_tokens(hidden, self.with(py, |cache| cache.hidden_size())?, &routing)?;
+            if self.with(py, |cache| cache.learns_from_hidden(count, tokens.prefill()))? {
+                values = hidden_values(hidden)?;
+            }
         }
 
         let mut state = self.0.get().take_turn(py)?;
@@ -114,23 +109,27 @@ impl ExpertCache {
             // SAFETY: the core runs no Python code, and keeps the GIL.
             unsafe {
                 arrays::with_routing(&routing, |routing| {
-                    cache.begin(layer, &tokens.with(routing)).map_err(not_served)?;
+                    cache
+                        .begin(layer, &tokens.with(routing.with_hidden(&values)))
+                        .map_err(not_served)?;
                     let (shape, mut lengths) = (routing.shape(), [0; 2]);
                     lengths[..shape.len()].copy_from_slice(shape);
                     Ok((
                         Form { layer, lengths, rank: shape.len() },
-                        hidden.is_some() && cache.wants_hidden(),
+                        look_ahead && hidden.is_some() && cache.wants_hidden(),
                     ))
                 })
             }
         });
-        let (form, looks_ahead) = begun.inspect_err(|_| state.turns.release())?;
+        let (form, prefetches) = begun.inspect_err(|_| state.turns.release())?;
         let call = state.call;
         drop(state);
 
         let rounds = Rounds::new(self.0.clone_ref(py), call, form);
-        if let Some(hidden) = hidden.filter(|_| looks_ahead) {
-            let values = hidden_values(hidden)?;
+        if let Some(hidden) = hidden.filter(|_| prefetches) {
+            if values.is_empty() {
+                values = hidden_values(hidden)?;
+            }
             self.with(py, |cache| cache.look_ahead(&values))?.map_err(not_served)?;
         }
         Ok(rounds)
@@ -163,7 +162,10 @@ impl ExpertCache {
         hidden: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyUntypedArray>> {
         let (py, layer) = (layer.py(), self.layer(layer)?);
-        let values = self.rows_of(hidden)?.map_or(Ok(Vec::new()), |_| hidden_values(hidden))?;
+        let values = match self.with(py, |cache| cache.hidden_size())? {
+            None => Vec::new(),
+            width => hidden_rows(hidden, width).and_then(|_| hidden_values(hidden))?,
+        };
         let ids = self.with(py, |cache| cache.likely(layer, &values))?.map_err(not_served)?;
         arrays::new_from(py, &[ids.len()], &ids)
     }

@@ -1,12 +1,13 @@
 //! The four calls of a serving loop. They keep the GIL: getting it back would take longer.
 
-use moeplace_core::placement::{self, PlacementError, Pool, Routing, Ticket};
+use moeplace_core::placement::{self, PlacementError, Pool, Routing, SeveralWaves, Ticket, Waves};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use super::pool::Locked;
 use super::result::Placement;
-use super::{ExpertPool, Tokens};
+use super::{ExpertPool, Tokens, hidden_tokens, hidden_values};
 use crate::arguments::{integer, integers, shown};
 use crate::arrays;
 use crate::config::mode_from_python;
@@ -25,6 +26,25 @@ fn no_such_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyErr {
     refused(PlacementError::Layer { layer: shown(layer), layers })
 }
 
+/// Checks `hidden`, and returns its values if the pool would learn from them.
+#[inline(never)]
+fn read_hidden(
+    pool: &ExpertPool,
+    hidden: &Bound<'_, PyAny>,
+    routing: &Bound<'_, PyUntypedArray>,
+    tokens: &Tokens,
+) -> PyResult<Vec<f32>> {
+    let count = hidden_tokens(hidden, None, routing)?;
+    let learns = pool.lock(hidden.py()).pool.learns_from_hidden(count, tokens.prefill());
+    if learns { hidden_values(hidden) } else { Ok(Vec::new()) }
+}
+
+/// What a call hands back.
+enum Answer<'py> {
+    One(Bound<'py, Placement>),
+    Several(Box<SeveralWaves>),
+}
+
 /// Runs `decide` on the locked pool, with the routing and room for its slots.
 ///
 /// # Safety
@@ -33,34 +53,29 @@ fn no_such_layer(pool: &ExpertPool, layer: &Bound<'_, PyAny>) -> PyErr {
 unsafe fn answer<'py>(
     owner: &ExpertPool,
     routing: &Bound<'py, PyUntypedArray>,
-    decide: impl for<'p> FnOnce(
-        &'p mut Pool,
-        Routing<'_>,
-        &mut [i32],
-    ) -> Result<&'p placement::Placement, PlacementError>,
-) -> PyResult<Bound<'py, Placement>> {
+    decide: impl for<'p> FnOnce(&'p mut Pool, Routing<'_>, &mut [i32]) -> Decided<'p>,
+) -> PyResult<Answer<'py>> {
     let py = routing.py();
     let mut locked = owner.lock(py);
     let Locked { pool, recycler, slots } = &mut *locked;
     let (shape, small) = (routing.shape(), slots.get_mut(..routing.len()));
     let is_small = small.is_some();
-    let (slots, decided) = if let Some(slots) = small {
+    let fill = |slots: &mut [i32]| {
         // SAFETY: the caller vouches for `decide`.
-        let decided = unsafe {
-            arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
-        }?;
-        if let Some(reused) = recycler.reuse(py, shape, slots, decided) {
-            return Ok(reused);
-        }
-        (arrays::new_from(py, shape, slots), decided)
-    } else {
-        let fill = |slots: &mut [i32]| {
-            // SAFETY: the caller vouches for `decide`.
-            unsafe {
-                arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused))
-            }
-        };
-        arrays::new_with(py, shape, fill).map(|(slots, decided)| (Ok(slots), decided))?
+        unsafe { arrays::with_routing(routing, |ids| decide(pool, ids, slots).map_err(refused)) }
+    };
+    let (slots, decided) = match small {
+        Some(slots) => match fill(slots)? {
+            Waves::One(decided) => match recycler.reuse(py, shape, slots, decided) {
+                Some(reused) => return Ok(Answer::One(reused)),
+                None => (arrays::new_from(py, shape, slots), decided),
+            },
+            Waves::Several(waves) => return Ok(Answer::Several(waves)),
+        },
+        None => match arrays::new_with(py, shape, fill)? {
+            (slots, Waves::One(decided)) => (Ok(slots), decided),
+            (_, Waves::Several(waves)) => return Ok(Answer::Several(waves)),
+        },
     };
     let (ticket, loads) = (decided.ticket, decided.loads.len());
     let new = slots.and_then(|slots| Placement::new(slots, decided));
@@ -68,26 +83,52 @@ unsafe fn answer<'py>(
     // Making this object, or freeing the one that it displaces, may run any Python code.
     drop(locked);
     let new = new.and_then(|new| Bound::new(py, new));
-    let new = new.map_err(|error| abandon(&mut owner.lock(py).pool, [ticket], error))?;
+    let new = new.map_err(|error| abandon(owner, py, ticket, error))?;
     let _displaced = is_small.then(|| owner.lock(py).recycler.keep(&new, loads));
-    Ok(new)
+    Ok(Answer::One(new))
 }
 
-/// Undoes placements that could not be returned: a caller who never sees loads cannot copy them.
+type Decided<'p> = Result<Waves<'p>, PlacementError>;
+
+/// [`answer`] for the calls that make one placement.
+///
+/// # Safety
+/// As for [`answer`].
+#[inline(always)]
+unsafe fn answer_once<'py>(
+    owner: &ExpertPool,
+    routing: &Bound<'py, PyUntypedArray>,
+    decide: impl for<'p> FnOnce(
+        &'p mut Pool,
+        Routing<'_>,
+        &mut [i32],
+    ) -> Result<&'p placement::Placement, PlacementError>,
+) -> PyResult<Bound<'py, Placement>> {
+    // SAFETY: the caller vouches for `decide`.
+    match unsafe { answer(owner, routing, |p, ids, slots| decide(p, ids, slots).map(Waves::One)) }?
+    {
+        Answer::One(placement) => Ok(placement),
+        Answer::Several(_) => unreachable!("the closure above makes one wave"),
+    }
+}
+
+/// Undoes a placement that could not be returned, and the waves after it: a caller who never sees
+/// loads cannot copy them.
 #[cold]
-fn abandon(pool: &mut Pool, tickets: impl IntoIterator<Item = Ticket>, error: PyErr) -> PyErr {
-    tickets.into_iter().try_for_each(|ticket| pool.cancel(ticket)).map_or_else(refused, |()| error)
+fn abandon(owner: &ExpertPool, py: Python<'_>, ticket: Ticket, error: PyErr) -> PyErr {
+    owner.lock(py).pool.cancel(ticket).map_or_else(refused, |()| error)
 }
 
 /// Decides which experts to load for one layer's routing, and where each routed expert is.
 ///
 /// `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding. Without a
 /// `mode`, the pool's `refresh_interval` decides. `prefill` is a bool, or one per token. `requests`
-/// is an int per token, for batches whose rows change places.
+/// is an int per token, for batches whose rows change places. `hidden` is the router's input,
+/// `[tokens, hidden size]`, from which `predictive` learns to load fewer experts.
 #[pyfunction]
 #[pyo3(
-    signature = (pool, layer, routing, mode=None, *, prefill=None, requests=None),
-    text_signature = "(pool, layer, routing, mode=None, *, prefill=False, requests=None)"
+    signature = (pool, layer, routing, mode=None, *, prefill=None, requests=None, hidden=None),
+    text_signature = "(pool, layer, routing, mode=None, *, prefill=False, requests=None, hidden=None)"
 )]
 pub fn place_experts<'py>(
     pool: &Bound<'_, ExpertPool>,
@@ -96,15 +137,18 @@ pub fn place_experts<'py>(
     mode: Option<&Bound<'_, PyAny>>,
     prefill: Option<&Bound<'_, PyAny>>,
     requests: Option<&Bound<'_, PyAny>>,
+    hidden: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Bound<'py, Placement>> {
     let layer = read_layer(pool.get(), layer)?;
     let mode = mode.map(mode_from_python).transpose()?;
     let tokens = Tokens::read(prefill, requests)?;
     let routing = integers("routing", routing)?;
+    let hidden =
+        hidden.map_or(Ok(Vec::new()), |h| read_hidden(pool.get(), h, &routing, &tokens))?;
     // SAFETY: the core runs no Python code, and keeps the GIL.
     unsafe {
-        answer(pool.get(), &routing, |pool, routing, slots| {
-            pool.place(layer, &tokens.with(routing), mode, slots)
+        answer_once(pool.get(), &routing, |pool, routing, slots| {
+            pool.place(layer, &tokens.with(routing.with_hidden(&hidden)), mode, slots)
         })
     }
 }
@@ -130,7 +174,7 @@ pub fn place_step<'py>(
     let routing = integers("routing", routing)?;
     // SAFETY: the core runs no Python code, and keeps the GIL.
     unsafe {
-        answer(pool.get(), &routing, |pool, routing, slots| {
+        answer_once(pool.get(), &routing, |pool, routing, slots| {
             pool.place_step(&tokens.with(routing), mode, slots)
         })
     }
@@ -149,43 +193,57 @@ pub fn prefetch_experts<'py>(
     let likely = integers("likely", likely)?;
     // SAFETY: the core runs no Python code, and keeps the GIL.
     unsafe {
-        answer(pool.get(), &likely, |pool, likely, slots| pool.prefetch(layer, &likely, slots))
+        answer_once(pool.get(), &likely, |pool, likely, slots| pool.prefetch(layer, &likely, slots))
     }
 }
 
 /// Gives every routed expert a slot, in as many waves as that takes.
 ///
 /// For engines that compute only from slots. Run the waves in order: copy a wave's `loads`, then
-/// compute the ids whose `slots` are not -1. Each routed expert is in exactly one wave.
+/// compute the ids whose `slots` are not -1. Each routed expert is in exactly one wave. The
+/// keywords are those of `place_experts`.
 #[pyfunction]
 #[pyo3(
-    signature = (pool, layer, routing, *, prefill=None, requests=None),
-    text_signature = "(pool, layer, routing, *, prefill=False, requests=None)"
+    signature = (pool, layer, routing, *, prefill=None, requests=None, hidden=None),
+    text_signature = "(pool, layer, routing, *, prefill=False, requests=None, hidden=None)"
 )]
-pub fn place_waves(
+pub fn place_waves<'py>(
     pool: &Bound<'_, ExpertPool>,
     layer: &Bound<'_, PyAny>,
-    routing: &Bound<'_, PyAny>,
+    routing: &Bound<'py, PyAny>,
     prefill: Option<&Bound<'_, PyAny>>,
     requests: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Vec<Placement>> {
-    let py = pool.py();
-    let layer = read_layer(pool.get(), layer)?;
+    hidden: Option<&Bound<'_, PyAny>>,
+) -> PyResult<Bound<'py, PyList>> {
+    let (py, owner) = (routing.py(), pool.get());
+    let layer = read_layer(owner, layer)?;
     let tokens = Tokens::read(prefill, requests)?;
     let routing = integers("routing", routing)?;
-    let pool = &mut pool.get().lock(py).pool;
-    let decide = |ids: Routing<'_>| {
-        Ok((pool.place_waves(layer, &tokens.with(ids)).map_err(refused)?, ids.shape().to_vec()))
-    };
+    let hidden = hidden.map_or(Ok(Vec::new()), |h| read_hidden(owner, h, &routing, &tokens))?;
     // SAFETY: the core runs no Python code, and keeps the GIL.
-    let (mut waves, shape) = unsafe { arrays::with_routing(&routing, decide) }?;
+    let answer = unsafe {
+        answer(owner, &routing, |pool, ids, slots| {
+            pool.place_waves(layer, &tokens.with(ids.with_hidden(&hidden)), slots)
+        })
+    };
+    match answer? {
+        Answer::One(wave) => PyList::new(py, [wave]),
+        Answer::Several(mut waves) => list_of(&mut waves, &routing)
+            .map_err(|error| abandon(owner, py, waves.placements[0].ticket, error)),
+    }
+}
+
+#[inline(never)]
+fn list_of<'py>(
+    waves: &mut SeveralWaves,
+    routing: &Bound<'py, PyUntypedArray>,
+) -> PyResult<Bound<'py, PyList>> {
     let wrapped = (0..waves.placements.len()).map(|wave| {
-        let (slots, ()) = arrays::new_with(py, &shape, |slots| {
+        let (slots, ()) = arrays::new_with(routing.py(), routing.shape(), |slots| {
             waves.write_slots(wave, slots);
             Ok(())
         })?;
         Placement::new(slots, &waves.placements[wave])
     });
-    let wrapped: PyResult<_> = wrapped.collect();
-    wrapped.map_err(|error| abandon(pool, waves.placements.iter().map(|p| p.ticket), error))
+    PyList::new(routing.py(), wrapped.collect::<PyResult<Vec<_>>>()?)
 }

@@ -1,12 +1,14 @@
 //! The pool, the calls on it, and their results.
 
 mod calls;
+mod hidden;
 mod pool;
 mod recycler;
 mod result;
 mod stats;
 mod tokens;
 
+pub use hidden::{hidden_rows, hidden_tokens, hidden_values};
 use moeplace_core::placement::Isa;
 pub use pool::ExpertPool;
 use pyo3::prelude::*;

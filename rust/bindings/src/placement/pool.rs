@@ -32,12 +32,12 @@ pub struct Locked {
     pub pool: Pool,
     pub(super) recycler: Recycler,
     /// Room for a small call's slots, until it is known which result can take them.
-    pub(super) slots: Box<[i32; Recycler::MOST_SLOTS]>,
+    pub(super) slots: Box<[i32; Recycler::MAX_SLOTS]>,
 }
 
 impl ExpertPool {
     fn wrap(pool: Pool) -> Self {
-        let slots = Box::new([0; Recycler::MOST_SLOTS]);
+        let slots = Box::new([0; Recycler::MAX_SLOTS]);
         Self(Mutex::new(Locked { pool, recycler: Recycler::default(), slots }))
     }
 

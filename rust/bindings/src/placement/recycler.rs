@@ -18,7 +18,7 @@ pub struct Recycler {
 
 impl Recycler {
     /// Larger results are not worth keeping.
-    pub const MOST_SLOTS: usize = 1024;
+    pub const MAX_SLOTS: usize = 1024;
 
     /// A result that nothing else refers to, rewritten, if there is one of the right shapes.
     #[inline(always)]

@@ -43,8 +43,12 @@ impl Tokens {
     }
 
     #[inline]
+    pub fn prefill(&self) -> Prefill<'_> {
+        self.prefill.as_deref().map_or(Prefill::All(self.all_prefill), Prefill::Each)
+    }
+
+    #[inline]
     pub fn with<'a>(&'a self, routing: Routing<'a>) -> Call<'a> {
-        let prefill = self.prefill.as_deref().map_or(Prefill::All(self.all_prefill), Prefill::Each);
-        Call { routing, prefill, requests: self.requests.as_deref() }
+        Call { routing, prefill: self.prefill(), requests: self.requests.as_deref() }
     }
 }

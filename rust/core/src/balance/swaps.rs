@@ -2,11 +2,12 @@
 //!
 //! Whatever is found here leaves every GPU that it touches below the load that this one has now.
 
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::Simd;
 use fearless_simd_macros::simd;
 
 use super::packing::Packing;
 use crate::placement::Isa;
+use crate::placement::isa::with_simd;
 
 /// The cost of a swap that does not lower the greater of the two GPUs' loads.
 const USELESS: i32 = i32::MAX;
@@ -43,13 +44,7 @@ impl SwapFinder {
 
     /// The best swap of a slot of `gpu`. Of equal ones, the first.
     pub fn find(&mut self, packing: &Packing<'_>, gpu: usize, aim: Aim) -> Option<Swap> {
-        match self.isa {
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(simd) => find(simd, self, packing, gpu, aim),
-            Isa::Portable => {
-                dispatch!(const { Level::baseline() }, simd => find(simd, self, packing, gpu, aim))
-            }
-        }
+        with_simd!(self.isa, simd => find(simd, self, packing, gpu, aim))
     }
 
     /// A swap that overloads another GPU, and one that then relieves that GPU. `packing` is left as

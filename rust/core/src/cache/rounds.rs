@@ -73,6 +73,11 @@ impl Round<'_> {
 }
 
 impl ExpertCache {
+    /// See [`Pool::learns_from_hidden`](crate::placement::Pool::learns_from_hidden).
+    pub fn learns_from_hidden(&self, tokens: usize, prefill: Prefill<'_>) -> bool {
+        self.pool.learns_from_hidden(tokens, prefill)
+    }
+
     /// Begins a call for one layer's routing, and starts to read its misses. An earlier call ends.
     #[inline]
     pub fn begin(&mut self, layer: usize, call: &Call<'_>) -> Result<(), CacheError> {

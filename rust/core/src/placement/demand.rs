@@ -1,9 +1,11 @@
 //! The distinct experts that a call routes to.
 
 use super::memory::{filled, reserved};
-use super::routing::VECTOR_THRESHOLD;
 use super::table::{Key, Table};
 use super::{Isa, PlacementError, scan};
+
+/// From this many ids on, few of them are the first to name their expert, which vector scans use.
+const LONG_PROMPT: usize = 1024;
 
 /// Scratch space for one call, or for all layers of a step.
 #[derive(Debug)]
@@ -34,7 +36,9 @@ impl Demand {
     pub fn add(&mut self, table: &Table, layer: usize, ids: &[i32], isa: Isa) {
         let base = table.layer_keys(layer).start;
         let counts = &mut self.counts[base as usize..][..table.experts];
-        if self.exact || ids.len() < VECTOR_THRESHOLD {
+        if self.exact && ids.len() >= LONG_PROMPT && table.experts <= scan::MAX_BINNED {
+            scan::tally_many(isa, ids, counts, base, &mut self.keys);
+        } else if self.exact || ids.len() < LONG_PROMPT {
             scan::tally(ids, counts, base, &mut self.keys);
         } else {
             scan::distinct(isa, ids, counts, base, &mut self.keys);

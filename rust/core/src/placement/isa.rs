@@ -10,27 +10,47 @@ pub enum Isa {
     /// AVX2.
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
+    /// AVX-512 as in Ice Lake and Zen 4, which do not lower their clocks much for it.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
 }
 
 impl Isa {
-    /// The best that the processor has, or [`Self::Portable`] if `MOEPLACE_PORTABLE=1` is set.
+    /// The best that the processor has. `MOEPLACE_PORTABLE=1` rules out all but [`Self::Portable`],
+    /// and `MOEPLACE_NO_AVX512=1` rules out AVX-512.
     pub fn detect() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| {
-            if std::env::var_os("MOEPLACE_PORTABLE").is_some_and(|value| value == "1") {
-                return Isa::Portable;
-            }
-            #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = fearless_simd::Level::new().as_avx2() {
-                return Isa::Avx2(avx2);
-            }
-            Isa::Portable
+            let is_set = |name| std::env::var_os(name).is_some_and(|value| value == "1");
+            let is_ruled_out = |isa: &Isa| {
+                is_set("MOEPLACE_PORTABLE")
+                    || (isa.name() == "avx512" && is_set("MOEPLACE_NO_AVX512"))
+            };
+            Isa::available().into_iter().rfind(|isa| !is_ruled_out(isa)).unwrap_or(Isa::Portable)
         });
         *BEST
     }
 
-    /// `"avx2"` or `"portable"`.
+    /// All that the processor has, slowest first.
+    pub(crate) fn available() -> Vec<Self> {
+        let all = [
+            Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::new().as_avx2().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            fearless_simd::Level::new().as_avx512().map(Self::Avx512),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    /// `"avx512"`, `"avx2"` or `"portable"`.
     pub fn name(self) -> &'static str {
-        if matches!(self, Self::Portable) { "portable" } else { "avx2" }
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
     }
 }
 
@@ -40,6 +60,8 @@ macro_rules! with_simd {
         match $isa {
             #[cfg(target_arch = "x86_64")]
             $crate::placement::Isa::Avx2($simd) => $call,
+            #[cfg(target_arch = "x86_64")]
+            $crate::placement::Isa::Avx512($simd) => $call,
             $crate::placement::Isa::Portable => {
                 fearless_simd::dispatch!(const { fearless_simd::Level::baseline() }, $simd => $call)
             }

@@ -4,7 +4,7 @@ use fearless_simd::Simd;
 use fearless_simd_macros::simd;
 
 use super::isa::with_simd;
-use super::{Isa, PlacementError};
+use super::{Isa, MAX_HIDDEN_TOKENS, PlacementError};
 
 /// Below this many ids, scalar code is done before vector code has paid for its set-up.
 pub(super) const VECTOR_THRESHOLD: usize = 64;
@@ -82,12 +82,35 @@ fn narrow_many<S: Simd>(_: S, ids: Ids<'_>, last: i32, out: &mut [i32]) -> bool 
 pub struct Routing<'a> {
     ids: Ids<'a>,
     shape: &'a [usize],
+    /// The router's input, or empty.
+    hidden: &'a [f32],
 }
 
 impl<'a> Routing<'a> {
     /// An array of `ids` with this `shape`.
     pub fn new(ids: impl Into<Ids<'a>>, shape: &'a [usize]) -> Self {
-        Self { ids: ids.into(), shape }
+        Self { ids: ids.into(), shape, hidden: &[] }
+    }
+
+    /// The same ids with the input that the router chose them from, `[tokens, hidden size]`. It only
+    /// improves the choices of `predictive`, in decode calls of one layer. An empty one is none.
+    #[must_use]
+    pub fn with_hidden(self, hidden: &'a [f32]) -> Self {
+        Self { hidden, ..self }
+    }
+
+    /// The router's input for this many `tokens`, if they are few enough to learn from.
+    #[inline(always)]
+    pub(super) fn hidden_of(&self, tokens: usize) -> Result<&'a [f32], PlacementError> {
+        if !self.hidden.is_empty() && !self.hidden.len().is_multiple_of(tokens) {
+            let expected = format!("({tokens}, hidden size)");
+            return Err(PlacementError::Shape {
+                name: "hidden",
+                expected,
+                got: vec![self.hidden.len()],
+            });
+        }
+        Ok(if tokens <= MAX_HIDDEN_TOKENS { self.hidden } else { &[] })
     }
 
     /// The array's items.

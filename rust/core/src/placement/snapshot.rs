@@ -37,7 +37,7 @@ pub(super) struct SlotInUse {
     pub busy_for: u16,
 }
 
-/// What a policy has seen, in terms that do not depend on how it uses them.
+/// What a policy has seen and learned. Any policy can start from any other's.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Learned {
@@ -49,6 +49,21 @@ pub(crate) struct Learned {
     pub steps: Vec<Vec<Token>>,
     /// The recent average, for decode calls.
     pub misses_per_call: Option<f32>,
+    /// By layer, or empty if no call gave the router's input.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probes: Vec<SavedProbe>,
+}
+
+/// A linear map from a layer's folded and standardised router input to a hint for each expert.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedProbe {
+    /// The inputs that it has seen.
+    pub count: u64,
+    /// These and `variances` are by input.
+    pub means: Vec<f32>,
+    pub variances: Vec<f32>,
+    /// `[experts / 16, inputs, 16]`, in 128ths.
+    pub weights: Vec<i16>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,13 +82,13 @@ impl Learned {
         };
         require(self.recency.iter().all(|&key| (key as usize) < table.key_count()), "recency")?;
         require([0, table.key_count()].contains(&self.uses.len()), "uses")?;
-        require(self.uses.iter().all(|&uses| uses <= MOST_COUNT), "uses")?;
+        require(self.uses.iter().all(|&uses| uses <= MAX_COUNT), "uses")?;
         require(self.steps.iter().flatten().all(fits), "steps")
     }
 }
 
 /// No pool counts this far, and one that starts here will not overflow.
-pub(super) const MOST_COUNT: u64 = u64::MAX >> 1;
+pub(super) const MAX_COUNT: u64 = u64::MAX >> 1;
 
 pub(super) fn require(holds: bool, field: &'static str) -> Result<(), PlacementError> {
     if holds { Ok(()) } else { Err(PlacementError::Inconsistent(field)) }

@@ -27,6 +27,8 @@ pub(crate) struct Seen<'a> {
     pub top_k: usize,
     pub prefill: Prefill<'a>,
     pub requests: Option<&'a [i64]>,
+    /// The router's input, `[tokens, hidden size]`, or empty.
+    pub hidden: &'a [f32],
 }
 
 impl Seen<'_> {

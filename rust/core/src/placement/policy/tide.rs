@@ -4,32 +4,27 @@ use std::cmp::Reverse;
 
 use super::lru::Lru;
 use super::{Key, Learned, PlacementError, Policy, Seen, Table};
+use crate::placement::Isa;
 use crate::placement::memory::reserved;
 use crate::placement::scan::push_where;
+use crate::placement::sort::sort_distinct;
 
 /// A routed expert's place in the contest for a slot; the lowest wins. From the top bit down: most
 /// routed, resident, lowest key.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Standing(u64);
+type Standing = i64;
 
-impl Standing {
-    const ABSENT: u64 = 1 << 31;
+const IS_ABSENT: Standing = 1 << 30;
 
-    fn new(key: Key, count: u32, slot: i32) -> Self {
-        // Only an absent expert's slot has the sign bit.
-        Self((u64::from(!count) << 32) | (u64::from(slot as u32) & Self::ABSENT) | u64::from(key))
-    }
+fn standing(key: Key, count: u32, slot: i32) -> Standing {
+    (-i64::from(count) << 31) | (i64::from(slot < 0) * IS_ABSENT) | i64::from(key)
+}
 
-    fn key(self) -> Key {
-        (self.0 % Self::ABSENT) as Key
-    }
-
-    fn is_absent(self) -> bool {
-        self.0 & Self::ABSENT != 0
-    }
+fn key_of(standing: Standing) -> Key {
+    (standing & (IS_ABSENT - 1)) as Key
 }
 
 pub(super) struct Tide {
+    isa: Isa,
     /// Orders the residents that a call does not route.
     lru: Lru,
     /// Scratch.
@@ -41,6 +36,7 @@ pub(super) struct Tide {
 impl Tide {
     pub fn new(table: &Table) -> Result<Self, PlacementError> {
         Ok(Self {
+            isa: Isa::detect(),
             lru: Lru::new(table)?,
             contest: reserved(table.experts)?,
             outvoted: reserved(table.experts)?,
@@ -59,7 +55,7 @@ impl Policy for Tide {
 
     fn nominate(&mut self, table: &Table, seen: &Seen<'_>, wanted: &mut Vec<Key>) {
         let (counts, slot_of) = (seen.counts, table.slot_map());
-        let standing = |&key: &Key| Standing::new(key, counts[key as usize], slot_of[key as usize]);
+        let standing = |&key: &Key| standing(key, counts[key as usize], slot_of[key as usize]);
         self.contest.clear();
         self.contest.extend(seen.keys.iter().map(standing));
         let mut size = table.unpinned_slots(seen.layer);
@@ -69,22 +65,16 @@ impl Policy for Tide {
                 table.is_pinned(key) && !table.is_resident(key) && counts[key as usize] == 0
             };
             size += table.layer_keys(seen.layer).filter(is_away).count();
-            self.contest.retain(|standing| !table.is_pinned(standing.key()));
+            self.contest.retain(|&standing| !table.is_pinned(key_of(standing)));
             let reloads = |key| table.is_pinned(key) && !table.is_resident(key);
             push_where(wanted, seen.keys, reloads, |key| key);
         }
-        let size = size.min(self.contest.len());
-        if size < self.contest.len() {
-            self.contest.select_nth_unstable(size);
-        }
-        let (target, rest) = self.contest.split_at(size);
-
-        let start = wanted.len();
-        push_where(wanted, target, Standing::is_absent, Standing::key);
-        wanted[start..].sort_unstable_by_key(standing);
+        sort_distinct(self.isa, &mut self.contest);
+        let (target, rest) = self.contest.split_at(size.min(self.contest.len()));
+        push_where(wanted, target, |standing| standing & IS_ABSENT != 0, key_of);
 
         let start = self.outvoted.len();
-        push_where(&mut self.outvoted, rest, |standing| !standing.is_absent(), Standing::key);
+        push_where(&mut self.outvoted, rest, |standing| standing & IS_ABSENT == 0, key_of);
         self.outvoted[start..].sort_unstable_by_key(|&key| {
             Reverse((counts[key as usize], self.lru.recency.stamp(key)))
         });

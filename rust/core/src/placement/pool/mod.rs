@@ -16,7 +16,10 @@ use super::demand::Demand;
 use super::memory::{filled, reserved};
 use super::policy::{self, Policy};
 use super::table::{Key, Slot, Table};
-use super::{Isa, LayerStats, Placement, PlacementError, PoolSettings, Row, Stats, Ticket};
+use super::{
+    Isa, LayerStats, MAX_HIDDEN_TOKENS, Placement, PlacementError, PolicyKind, PoolSettings,
+    Prefill, Row, Stats, Ticket,
+};
 use crate::config::MoEExecMode;
 
 /// Slots for a model's experts, and the policy that fills them.
@@ -114,6 +117,14 @@ impl Pool {
     /// What the pool was built from.
     pub fn settings(&self) -> &PoolSettings {
         &self.settings
+    }
+
+    /// Whether a call would learn from [`Routing::with_hidden`](super::Routing::with_hidden).
+    /// Converting or copying the router's input can be skipped if not.
+    pub fn learns_from_hidden(&self, tokens: usize, prefill: Prefill<'_>) -> bool {
+        self.settings.policy == PolicyKind::Predictive
+            && tokens <= MAX_HIDDEN_TOKENS
+            && !prefill.is_all()
     }
 
     /// Every resident expert, in (layer, expert) order.

@@ -15,6 +15,8 @@ pub(super) struct LayerCall<'a> {
     pub ids: &'a [i32],
     pub top_k: usize,
     pub span: Range<usize>,
+    /// The router's input, or empty.
+    pub hidden: &'a [f32],
 }
 
 impl Pool {
@@ -82,16 +84,17 @@ impl Pool {
     pub(super) fn read<'a>(
         &mut self,
         layer: usize,
-        call: &Call<'_>,
+        call: &Call<'a>,
         ids: &'a mut [i32],
     ) -> Result<LayerCall<'a>, PlacementError> {
         self.check_layer(layer)?;
         let (tokens, top_k) = call.routing.layer_shape("routing")?;
         call.check_tokens(tokens)?;
+        let hidden = call.routing.hidden_of(tokens)?;
         call.routing.copy_checked("routing", self.table.experts, self.isa, ids)?;
         self.demand.clear();
         self.demand.add(&self.table, layer, ids, self.isa);
-        Ok(LayerCall { layer, ids, top_k, span: 0..self.demand.keys.len() })
+        Ok(LayerCall { layer, ids, top_k, span: 0..self.demand.keys.len(), hidden })
     }
 
     /// Starts an empty answer under a new ticket.
@@ -141,6 +144,7 @@ impl Pool {
             top_k: read.top_k,
             prefill: call.prefill,
             requests: call.requests,
+            hidden: read.hidden,
         };
         self.policy.begin(&self.table, &seen, nominate.then_some(&mut self.wanted));
     }

@@ -1,7 +1,7 @@
 //! A pool to a [`Snapshot`], and back.
 
 use super::Pool;
-use crate::placement::snapshot::{MOST_COUNT, SlotInUse, require};
+use crate::placement::snapshot::{MAX_COUNT, SlotInUse, require};
 use crate::placement::table::{Key, Table};
 use crate::placement::{Mask, PlacementError, PoolSettings, Snapshot, filled, policy};
 
@@ -53,6 +53,7 @@ impl Pool {
         settings.pinned = mask_of(&snapshot.pinned, &settings)?;
         let mut table = Table::empty(&settings)?;
         for state in &snapshot.in_use {
+            require(usize::from(state.busy_for) <= settings.in_flight, "in_use")?;
             restore_slot(&mut table, state)?;
         }
 
@@ -63,7 +64,7 @@ impl Pool {
             .flat_map(|layer| layer.decode.named().chain(layer.prefill.named()));
         let mut counts =
             counts.map(|(_, count)| count).chain(snapshot.decode_calls.iter().copied());
-        let in_range = counts.try_fold(0, u64::checked_add).is_some_and(|sum| sum <= MOST_COUNT);
+        let in_range = counts.try_fold(0, u64::checked_add).is_some_and(|sum| sum <= MAX_COUNT);
         require(in_range && snapshot.stats.len() == layers, "stats")?;
         require(snapshot.decode_calls.len() == layers, "decode_calls")?;
         snapshot.learned.check(&table)?;

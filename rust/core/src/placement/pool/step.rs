@@ -42,7 +42,13 @@ impl Pool {
             if refresh {
                 self.placement.mode = MoEExecMode::Refresh;
             }
-            let read = LayerCall { layer, ids: &ids, top_k, span: start..self.demand.keys.len() };
+            let read = LayerCall {
+                layer,
+                ids: &ids,
+                top_k,
+                span: start..self.demand.keys.len(),
+                hidden: &[],
+            };
             self.show(&read, call, refresh);
         }
         self.layer_ids = ids;

@@ -10,7 +10,7 @@ use fearless_simd::kernel;
 use super::{Key, RUN, tally};
 
 /// An id must fit in a byte.
-pub const MOST_EXPERTS: usize = 256;
+pub const MAX_EXPERTS: usize = 256;
 
 /// Each id's byte, and 0xFF for padding in a second vector. The order is [`unpack`]'s to undo.
 #[inline]
@@ -44,7 +44,7 @@ fn shuffle(table: [u8; 16], index: __m256i) -> __m256i {
 }
 
 kernel! {
-    /// See [`super::distinct`]. There must be at most [`MOST_EXPERTS`].
+    /// See [`super::distinct`]. There must be at most [`MAX_EXPERTS`].
     pub fn distinct(_token: Avx2, ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
         find_distinct(ids, counts, base, keys);
     }
@@ -87,13 +87,13 @@ kernel! {
 
 #[target_feature(enable = "avx2")]
 fn look_up_bytes<'a>(slot_of: &[i32], ids: &'a mut [i32]) -> &'a mut [i32] {
-    if slot_of.len() > MOST_EXPERTS {
+    if slot_of.len() > MAX_EXPERTS {
         return ids;
     }
     // Slots are stored plus one, so that what is absent or padding comes out as zero bytes.
     let widest = slot_of.iter().fold(0, |bits, slot| bits | (slot + 1));
     let plane = |shift: u32| {
-        let mut bytes = [0; MOST_EXPERTS];
+        let mut bytes = [0; MAX_EXPERTS];
         for (byte, slot) in bytes.iter_mut().zip(slot_of) {
             *byte = ((slot + 1) >> shift) as u8;
         }
@@ -109,7 +109,7 @@ fn look_up_bytes<'a>(slot_of: &[i32], ids: &'a mut [i32]) -> &'a mut [i32] {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn look_up_planes<'a, const N: usize>(
-    planes: &[[u8; MOST_EXPERTS]; N],
+    planes: &[[u8; MAX_EXPERTS]; N],
     experts: usize,
     ids: &'a mut [i32],
 ) -> &'a mut [i32] {

@@ -4,6 +4,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 
 use super::Isa;
 use super::table::{ABSENT, Key};
@@ -51,10 +53,14 @@ pub(super) fn push_where<T: Copy, U>(
 /// Like [`tally`], but skips runs of ids that bring nothing new, so counts are only non-zero.
 pub(super) fn distinct(isa: Isa, ids: &[i32], counts: &mut [u32], base: Key, keys: &mut Vec<Key>) {
     #[cfg(target_arch = "x86_64")]
-    if let Isa::Avx2(token) = isa
-        && counts.len() <= avx2::MOST_EXPERTS
-    {
-        return avx2::distinct(token, ids, counts, base, keys);
+    match isa {
+        Isa::Avx512(token) if counts.len() <= avx512::MAX_EXPERTS => {
+            return avx512::distinct(token, ids, counts, base, keys);
+        }
+        Isa::Avx2(token) if counts.len() <= avx2::MAX_EXPERTS => {
+            return avx2::distinct(token, ids, counts, base, keys);
+        }
+        _ => {}
     }
     let _ = isa;
     let all = keys.len() + counts.len();
@@ -68,6 +74,36 @@ pub(super) fn distinct(isa: Isa, ids: &[i32], counts: &mut [u32], base: Key, key
     }
 }
 
+/// Like [`tally`], for many ids of at most [`MAX_BINNED`] experts, whose `counts` are all zero.
+pub(super) fn tally_many(
+    isa: Isa,
+    ids: &[i32],
+    counts: &mut [u32],
+    base: Key,
+    keys: &mut Vec<Key>,
+) {
+    const BINS: usize = 2 * MAX_BINNED;
+    distinct(isa, ids, counts, base, keys);
+    // With one table, each count of a popular expert would wait for the one before. Padding falls
+    // into the last bin, which is no expert's.
+    let mut tables = [[0_u32; BINS + 16]; 2];
+    let (runs, rest) = ids.as_chunks::<4>();
+    for run in runs {
+        for (at, &id) in run.iter().enumerate() {
+            tables[at % 2][id as usize % BINS] += 1;
+        }
+    }
+    for &id in rest {
+        tables[0][id as usize % BINS] += 1;
+    }
+    for (count, (even, odd)) in counts.iter_mut().zip(tables[0].iter().zip(&tables[1])) {
+        *count = even + odd;
+    }
+}
+
+/// The most experts that [`tally_many`] takes.
+pub(super) const MAX_BINNED: usize = 512;
+
 /// Ids that a kernel takes at once.
 const RUN: usize = 32;
 
@@ -76,10 +112,10 @@ const RUN: usize = 32;
 pub(super) fn look_up(isa: Isa, slot_of: &[i32], ids: &mut [i32]) {
     #[cfg(target_arch = "x86_64")]
     let ids = match isa {
-        Isa::Avx2(token) if ids.len() >= super::routing::VECTOR_THRESHOLD.max(slot_of.len()) => {
-            avx2::look_up(token, slot_of, ids)
-        }
-        _ => ids,
+        _ if ids.len() < super::routing::VECTOR_THRESHOLD.max(slot_of.len()) => ids,
+        Isa::Avx512(token) => avx512::look_up(token, slot_of, ids),
+        Isa::Avx2(token) => avx2::look_up(token, slot_of, ids),
+        Isa::Portable => ids,
     };
     let _ = isa;
     for id in ids {
@@ -104,7 +140,7 @@ mod tests {
     #[test]
     fn every_kernel_agrees_with_plain_code() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for experts in [1, 7, 32, 33, 255, 256, 257, 1024].repeat(20) {
+        for experts in [1, 7, 32, 33, 255, 256, 257, 512, 513, 1024].repeat(20) {
             let ids = random_ids(&mut rng, experts);
             let mut first_seen = Vec::new();
             for key in ids.iter().filter(|&&id| id >= 0).map(|&id| 100 + id as Key) {
@@ -118,11 +154,18 @@ mod tests {
             let slots: Vec<_> =
                 ids.iter().map(|&id| if id < 0 { -1 } else { slot_of[id as usize] }).collect();
 
-            for isa in [Isa::Portable, Isa::detect()] {
+            for isa in Isa::available() {
                 let (mut counts, mut keys) = (vec![0; experts], vec![]);
                 distinct(isa, &ids, &mut counts, 100, &mut keys);
                 assert_eq!(keys, first_seen);
                 assert_eq!(counts.iter().filter(|&&count| count > 0).count(), keys.len());
+                if experts <= MAX_BINNED {
+                    let (mut counts, mut keys) = (vec![0; experts], vec![]);
+                    tally_many(isa, &ids, &mut counts, 100, &mut keys);
+                    let count = |expert| ids.iter().filter(|&&id| id == expert).count() as u32;
+                    assert_eq!(counts, (0..experts as i32).map(count).collect::<Vec<_>>());
+                    assert_eq!(keys, first_seen);
+                }
                 let mut out = ids.clone();
                 look_up(isa, &slot_of, &mut out);
                 assert_eq!(out, slots);

@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn they_stay_close_to_the_real_functions() {
-        for isa in [Isa::Portable, Isa::detect()] {
+        for isa in Isa::available() {
             with_simd!(isa, simd => check(simd));
         }
     }

@@ -2,7 +2,8 @@
 //!
 //! Routing follows the text, and text repeats itself. [`recall`] finds earlier tokens that routed
 //! like the current one and looks at what came after them; [`forecast`] weighs that against how
-//! often each expert has been used; [`queue`] picks the victims.
+//! often each expert has been used, and against what [`probe`] reads in the router's input; [`queue`]
+//! picks the victims.
 //!
 //! Results are the same on every machine: each float operation is one that IEEE 754 rounds exactly,
 //! in a fixed order. `moeplace.reference` repeats them bit for bit, so change both together.
@@ -11,15 +12,19 @@ mod forecast;
 mod history;
 mod horizon;
 mod math;
+mod probe;
 mod queue;
 mod recall;
+mod regression;
+mod surprise;
 
 use fearless_simd::Simd;
 use fearless_simd_macros::simd;
 use forecast::{Evidence, Forecast};
 use horizon::discount;
 use queue::Queue;
-use recall::{MOST_ROWS, Recall};
+use recall::{MAX_ROWS, Recall};
+use surprise::Misses;
 
 use super::{Key, Learned, PlacementError, Policy, Seen, Table};
 use crate::placement::demand::Demand;
@@ -40,8 +45,7 @@ pub(super) struct Predictive {
     forecast: Forecast,
     queue: Queue,
     evidence: Evidence,
-    /// The misses in a decode call, averaged over about 20 steps.
-    misses: f32,
+    misses: Misses,
 }
 
 impl Predictive {
@@ -53,20 +57,21 @@ impl Predictive {
             forecast: Forecast::new(layers, experts)?,
             queue: Queue::new(table)?,
             evidence: Evidence::new(experts)?,
-            misses: 4.0,
+            misses: Misses::new(4.0),
         })
     }
 
     /// Remembers a call that routes to some expert, and forecasts its layer anew.
     #[simd]
     fn learn<S: Simd>(&mut self, simd: S, table: &Table, seen: &Seen<'_>) {
-        let turnover = table.slot_count() as f32 / (self.misses * table.layers as f32);
+        let turnover = table.slot_count() as f32 / (self.misses.average * table.layers as f32);
         self.evidence.read(table, seen);
+        self.evidence.surprise = self.misses.surprise();
         if let Some(recall) = &mut self.recall {
             recall.consult(simd, seen, turnover, &mut self.evidence.unneeded);
         }
         let waits = self.queue.visit(simd, seen.layer);
-        self.forecast.update(simd, seen.layer, &self.evidence, discount(turnover), waits);
+        self.forecast.update(simd, seen, &self.evidence, discount(turnover), waits);
     }
 
     /// Learns from a saved step as from its calls.
@@ -76,7 +81,7 @@ impl Predictive {
         demand: &mut Demand,
         step: &[Token],
     ) -> Result<(), PlacementError> {
-        let step = &step[step.len().saturating_sub(MOST_ROWS)..];
+        let step = &step[step.len().saturating_sub(MAX_ROWS)..];
         let requests: Vec<_> = step.iter().map(|token| token.request).collect();
         let prefill: Vec<_> = step.iter().map(|token| token.prefill).collect();
         for layer in 0..table.layers {
@@ -98,6 +103,7 @@ impl Predictive {
                 top_k,
                 prefill: Prefill::Each(&prefill),
                 requests: Some(&requests),
+                hidden: &[],
             };
             with_simd!(self.isa, simd => self.learn(simd, table, &seen));
         }
@@ -119,9 +125,8 @@ impl Policy for Predictive {
             return;
         }
         if !seen.prefill.is_all() {
-            let misses = seen.keys.iter().filter(|&&key| !table.is_resident(key)).count() as f32;
-            let change = (misses - self.misses) * (0.05 / table.layers as f32);
-            self.misses = (self.misses + change).max(1e-3);
+            let misses = seen.keys.iter().filter(|&&key| !table.is_resident(key)).count();
+            self.misses.add(misses, table.layers);
         }
         with_simd!(self.isa, simd => self.learn(simd, table, seen));
     }
@@ -149,11 +154,17 @@ impl Policy for Predictive {
 
     fn export(&self) -> Learned {
         let steps = self.recall.as_ref().map(|recall| recall.history.steps()).unwrap_or_default();
-        Learned { steps, misses_per_call: Some(self.misses), ..Learned::default() }
+        Learned {
+            steps,
+            probes: self.forecast.probes.export(),
+            misses_per_call: Some(self.misses.average),
+            ..Learned::default()
+        }
     }
 
     fn import(&mut self, table: &Table, learned: &Learned) -> Result<(), PlacementError> {
-        self.misses = learned.misses_per_call.unwrap_or(self.misses).clamp(1e-3, 1e7);
+        self.misses = Misses::new(learned.misses_per_call.unwrap_or(self.misses.average));
+        self.forecast.probes.import(&learned.probes)?;
         let mut demand = Demand::new(table, false)?;
         learned.steps.iter().try_for_each(|step| self.relearn(table, &mut demand, step))
     }

@@ -1,39 +1,56 @@
 //! Follows each request through its tokens, and asks the history what it will route next.
+//!
+//! This is a nearest-neighbour search. The *soonness* of a use is 1 if the very next token makes
+//! it, and is discounted for each further token.
 
 use fearless_simd::prelude::*;
-use fearless_simd::u16x16;
 use fearless_simd_macros::simd;
 
 use super::Seen;
-use super::history::{ALIKE, History, MOST_IDS, NEXT, Origin};
+use super::history::{BUCKETS, History, Likeness, MAX_BLOCKS, MAX_IDS, NEXT, Neighbours, Origin};
 use super::horizon::{HORIZON, discount};
-use super::math::{Floats, LANES, Words, exp2, floats, powers, to_floats, to_words};
+use super::math::{Floats, Words, floats, powers, to_words};
 use crate::placement::PlacementError;
-use crate::placement::memory::{Zeroed, reserved};
+use crate::placement::memory::reserved;
 
 /// Only this many of a call's tokens are remembered: its last.
-pub const MOST_ROWS: usize = 128;
+pub const MAX_ROWS: usize = 128;
 /// Requests followed at once. A new one replaces the one that has been silent longest.
-const MOST_REQUESTS: usize = 64;
-/// The nearest neighbour's weight. Each other's halves for every tenth that it is less alike.
-const FULL_WEIGHT: f32 = 128.0;
-const HALVINGS: f32 = 10.0;
-/// A weight that votes for nothing, so that one neighbour alone does not give certainty.
-const DOUBT: f32 = 16.0;
-/// Likeness is a moving average over about `2^MOST_INERTIA` layers: later ones say more about
-/// the next token.
-const MOST_INERTIA: u32 = 3;
+const MAX_REQUESTS: usize = 64;
 
+/// How thoroughly each request of a call is searched for.
 #[derive(Clone, Copy)]
-struct Token {
-    serial: u64,
-    place: usize,
+struct Effort {
+    /// A step searches in its first three layers, then less often, down to one in this many.
+    stride: usize,
+    /// Likeness is a moving average over about `2^inertia` searches: later layers say more about
+    /// the next token.
+    inertia: u32,
+    /// The latest blocks of the history to search.
+    blocks: usize,
+    /// A power of two.
+    neighbours: usize,
+}
+
+impl Effort {
+    /// Where one layer's routing says much about a token, a few layers identify it. In a large batch,
+    /// an expert's forecast averages over many requests, so each can be rougher.
+    #[inline(always)]
+    fn of(layers: usize, experts: usize, top_k: usize, requests: usize) -> Self {
+        let bits = top_k * (experts.ilog2().saturating_sub(top_k.ilog2()) as usize);
+        let eights = requests.div_ceil(8);
+        let stride = (if bits >= 32 { 3 } else { 1 }) * eights.min(2);
+        Self {
+            stride,
+            inertia: (layers / (4 * stride)).clamp(2, 8).ilog2(),
+            blocks: (MAX_BLOCKS / requests).max(4),
+            neighbours: BUCKETS >> eights.min(4).ilog2(),
+        }
+    }
 }
 
 /// A request that is being followed.
-#[derive(Default)]
 struct Stream {
-    request: i64,
     /// The latest call that it took part in, counted from 1; 0 if the stream is unused.
     call: u64,
     /// The rows that it has in that call.
@@ -41,21 +58,32 @@ struct Stream {
     /// The layer that it was last recorded in.
     layer: usize,
     /// Its latest tokens, oldest first. The last `step_len` are the step in progress.
-    trail: Vec<Token>,
+    serials: Vec<u64>,
+    /// The places of `serials`.
+    places: Vec<u16>,
     step_len: usize,
+    /// Whether the current call began a step.
+    is_new_step: bool,
+    /// The soonness of a use that comes 1, 2, ... tokens later. The first `reach` are above zero.
+    soonness: Words,
+    reach: usize,
     /// Layers of this step that were searched so far.
-    searches: u32,
-    /// By place: how like the step's last token each remembered one has been, over those layers.
-    likeness: Zeroed<Words>,
-    /// By place: what is added to `likeness` in this step.
-    priors: Zeroed<[i16; LANES]>,
+    searches: usize,
+    /// Calls to go before the next search.
+    until_search: usize,
+    likeness: Likeness,
+    neighbours: Neighbours,
 }
 
 pub struct Recall {
     pub history: History,
+    layers: usize,
+    experts: usize,
     streams: Vec<Stream>,
-    /// The streams of the current call, in order of first appearance.
-    active: Vec<usize>,
+    /// By stream: its request. There are only as many as have been used.
+    requests: Vec<i64>,
+    /// A bit for each stream of the current call.
+    active: u64,
     calls: u64,
 }
 
@@ -63,17 +91,9 @@ impl Recall {
     /// Nothing to recall yet, unless the model is too large for a history.
     pub fn new(layers: usize, experts: usize) -> Result<Option<Self>, PlacementError> {
         let Some(history) = History::new(layers, experts)? else { return Ok(None) };
-        let stream = |_| {
-            Ok(Stream {
-                rows: reserved(MOST_ROWS)?,
-                trail: reserved(HORIZON + MOST_ROWS)?,
-                likeness: Zeroed::new(history.capacity() / LANES)?,
-                priors: Zeroed::new(history.capacity() / LANES)?,
-                ..Stream::default()
-            })
-        };
-        let streams = (0..MOST_REQUESTS).map(stream).collect::<Result<_, _>>()?;
-        Ok(Some(Self { history, streams, active: reserved(MOST_REQUESTS)?, calls: 0 }))
+        let streams = (0..MAX_REQUESTS).map(|_| Stream::new(&history)).collect::<Result<_, _>>()?;
+        let requests = reserved(MAX_REQUESTS)?;
+        Ok(Some(Self { history, layers, experts, streams, requests, active: 0, calls: 0 }))
     }
 
     /// Remembers a call's tokens. Multiplies each expert's `unneeded` by one less the soonness that
@@ -86,17 +106,26 @@ impl Recall {
         turnover: f32,
         unneeded: &mut [Floats],
     ) {
-        self.history.expect_search(simd, seen.layer, seen.row(seen.last_rows(1).start));
         self.assign_rows(seen);
-        for &stream in &self.active {
-            let stream = &mut self.streams[stream];
-            if seen.layer <= stream.layer || stream.rows.len() != stream.step_len {
-                stream.begin_step(simd, &mut self.history, seen);
-            }
+        let Self { history, streams, active, .. } = self;
+        let effort =
+            Effort::of(self.layers, self.experts, seen.top_k, active.count_ones() as usize);
+        for at in set_bits(*active) {
+            let stream = &mut streams[at];
+            stream.is_new_step = seen.layer <= stream.layer || stream.rows.len() != stream.step_len;
             stream.layer = seen.layer;
-            let tokens_a_step = if seen.is_prefill(stream.rows[0]) { 1 } else { stream.step_len };
-            stream.record(simd, &mut self.history, seen, discount(turnover * tokens_a_step as f32));
-            stream.vote(simd, &self.history, seen, unneeded);
+            if stream.is_new_step {
+                stream.add_tokens(simd, history, seen, self.requests[at], turnover);
+            }
+        }
+        history.wipe(seen.layer);
+        // All searches come first, so that the neighbours' rows have time to reach the cache.
+        for at in set_bits(*active) {
+            streams[at].search(simd, history, seen, effort);
+            streams[at].record(simd, history, seen);
+        }
+        for stream in set_bits(*active).map(|at| &streams[at]).filter(|s| s.searches > 0) {
+            history.vote(simd, seen.layer, &stream.neighbours, unneeded);
         }
     }
 
@@ -104,77 +133,114 @@ impl Recall {
     #[inline(always)]
     fn assign_rows(&mut self, seen: &Seen<'_>) {
         self.calls += 1;
-        self.active.clear();
-        for row in seen.last_rows(MOST_ROWS) {
+        self.active = 0;
+        let mut next = 0;
+        for row in seen.last_rows(MAX_ROWS) {
             let request = seen.request(row);
-            let found = self.streams.iter().position(|s| s.request == request && s.call > 0);
+            // Rows mostly come in the order of their streams.
+            let found = if self.requests.get(next) == Some(&request) {
+                Some(next)
+            } else {
+                self.requests.iter().position(|&known| known == request)
+            };
             let Some(at) = found.or_else(|| self.adopt(request)) else { continue };
             let stream = &mut self.streams[at];
             if stream.call != self.calls {
                 stream.call = self.calls;
                 stream.rows.clear();
-                self.active.push(at);
+                self.active |= 1 << at;
             }
             stream.rows.push(row);
+            next = at + 1;
         }
     }
 
     /// Gives a new request the stream that has been silent longest, unless all are in this call.
+    #[cold]
     fn adopt(&mut self, request: i64) -> Option<usize> {
+        if self.active == u64::MAX {
+            return None;
+        }
         let (at, stream) = self.streams.iter_mut().enumerate().min_by_key(|(_, s)| s.call)?;
-        (stream.call != self.calls).then(|| {
-            stream.trail.clear();
-            (stream.request, stream.step_len, stream.searches) = (request, 0, 0);
-            at
-        })
+        stream.serials.clear();
+        stream.places.clear();
+        (stream.step_len, stream.searches) = (0, 0);
+        match self.requests.get_mut(at) {
+            Some(old) => *old = request,
+            None => self.requests.push(request),
+        }
+        Some(at)
     }
 }
 
+/// The positions of the ones, lowest first.
+#[inline(always)]
+fn set_bits(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
+
 impl Stream {
-    /// Adds a token for each row.
-    fn begin_step<S: Simd>(&mut self, simd: S, history: &mut History, seen: &Seen<'_>) {
-        self.trail.drain(..self.trail.len().saturating_sub(HORIZON));
-        for &row in &self.rows {
-            let origin =
-                Origin { request: self.request, call: self.call, prefill: seen.is_prefill(row) };
-            let serial = history.add(origin, self.trail.last().map(|token| token.serial));
-            self.trail.push(Token { serial, place: history.place(serial) });
-        }
-        let follows_last_search = self.rows.len() == 1 && self.searches > 0;
-        history.write_priors(
-            simd,
-            follows_last_search.then_some(self.likeness.as_flattened()),
-            &mut self.priors,
-        );
-        (self.step_len, self.searches) = (self.rows.len(), 0);
+    fn new(history: &History) -> Result<Self, PlacementError> {
+        Ok(Self {
+            call: 0,
+            rows: reserved(MAX_ROWS)?,
+            layer: 0,
+            serials: reserved(HORIZON + MAX_ROWS)?,
+            places: reserved(HORIZON + MAX_ROWS)?,
+            step_len: 0,
+            is_new_step: false,
+            soonness: Words::default(),
+            reach: 0,
+            searches: 0,
+            until_search: 0,
+            likeness: Likeness::new(history)?,
+            neighbours: Neighbours::default(),
+        })
     }
 
-    /// Records the step's routing in this layer. Each token of waiting cuts soonness by `discount`.
+    /// Begins a step, with a token for each row.
     #[simd]
-    fn record<S: Simd>(&self, simd: S, history: &mut History, seen: &Seen<'_>, discount: f32) {
-        let ladder = to_words(floats(simd, &powers(discount)) * f32::from(NEXT)).to_array();
-        let rungs = ladder.iter().filter(|&&soonness| soonness > 0).count();
-        let oldest = history.remembered().start;
-        let forgotten = self.trail.iter().take_while(|token| token.serial < oldest).count();
-        for (at, &row) in (self.trail.len() - self.step_len..).zip(&self.rows) {
-            if at >= forgotten {
-                let earlier = self.trail[forgotten..at].iter().rev().map(|token| token.place);
-                let earlier = earlier.zip(ladder[..rungs].iter().copied());
-                history.record(simd, seen.layer, self.trail[at].place, seen.row(row), earlier);
-            }
-        }
-    }
-
-    /// Lets the tokens most like the step's last one vote for what followed them.
-    #[simd]
-    fn vote<S: Simd>(
+    fn add_tokens<S: Simd>(
         &mut self,
         simd: S,
-        history: &History,
+        history: &mut History,
         seen: &Seen<'_>,
-        unneeded: &mut [Floats],
+        request: i64,
+        turnover: f32,
     ) {
-        let (mut ids, mut len) = ([0; MOST_IDS], 0);
+        let too_old = self.serials.len().saturating_sub(HORIZON);
+        self.serials.drain(..too_old);
+        self.places.drain(..too_old);
+        for &row in &self.rows {
+            let origin = Origin { request, call: self.call, prefill: seen.is_prefill(row) };
+            let serial = history.add(origin, self.serials.last().copied());
+            self.serials.push(serial);
+            self.places.push(history.place(serial) as u16);
+        }
+        self.step_len = self.rows.len();
+        let tokens_a_step = if seen.is_prefill(self.rows[0]) { 1 } else { self.step_len };
+        let powers = powers(discount(turnover * tokens_a_step as f32));
+        self.soonness = to_words(floats(simd, &powers) * f32::from(NEXT)).to_array();
+        self.reach = self.soonness.iter().filter(|&&soonness| soonness > 0).count();
+    }
+
+    /// Finds the tokens most like the step's last one, if this layer is one to search in.
+    #[inline(always)]
+    fn search<S: Simd>(&mut self, simd: S, history: &History, seen: &Seen<'_>, effort: Effort) {
+        if self.is_new_step {
+            let follows_last_search = self.step_len == 1 && self.searches > 0;
+            history.write_priors(simd, &mut self.likeness, effort.blocks, follows_last_search);
+            (self.searches, self.until_search) = (0, 0);
+        }
+        if self.until_search > 0 {
+            self.until_search -= 1;
+            return;
+        }
+        let (mut ids, mut len) = ([0; MAX_IDS], 0);
         let routed = seen.row(self.rows[self.step_len - 1]).iter().filter(|&&id| id >= 0);
         for (place, &id) in ids.iter_mut().zip(routed) {
             (*place, len) = (id as usize, len + 1);
@@ -183,42 +249,22 @@ impl Stream {
             return;
         }
         self.searches += 1;
-        let inertia = self.searches.ilog2().min(MOST_INERTIA);
-        let found = history.search(
-            simd,
-            seen.layer,
-            &ids[..len],
-            inertia,
-            &mut self.likeness,
-            &self.priors,
-        );
+        self.until_search = self.searches.saturating_sub(2).min(effort.stride - 1);
+        let inertia = self.searches.ilog2().min(effort.inertia);
+        let found = history.search(simd, seen.layer, &ids[..len], inertia, &mut self.likeness);
+        history.choose(simd, seen.layer, found, effort.neighbours, &mut self.neighbours);
+    }
 
-        let best = found[0].scores.max(found[1].scores).reduce_max();
-        let sharpness = -HALVINGS / f32::from(ALIKE);
-        let (mut places, mut weights, mut total) = ([[0; LANES]; 2], [[0; LANES]; 2], 0);
-        for half in 0..2 {
-            let scores = found[half].scores;
-            let behind: u16x16<S> = (-scores + best).bitcast();
-            let weight = to_words(exp2(to_floats(behind) * sharpness) * FULL_WEIGHT);
-            let weight = weight & (!scores >> 15).bitcast::<u16x16<S>>();
-            // Those without a say all read one row, which spares their cache misses.
-            (found[half].places * weight.min(1)).store_array(&mut places[half]);
-            weight.store_array(&mut weights[half]);
-            total += weight.reduce_sum();
-        }
-        let scale = -1.0 / ((f32::from(total) + DOUBT) * f32::from(NEXT));
-        for (part, unneeded) in unneeded.chunks_mut(4).enumerate() {
-            let votes = history.votes(
-                simd,
-                seen.layer,
-                part,
-                places.as_flattened(),
-                weights.as_flattened(),
-            );
-            for (unneeded, votes) in unneeded.iter_mut().zip(votes) {
-                (floats(simd, unneeded) * (to_floats(votes) * scale + 1.0))
-                    .max(1e-6)
-                    .store_array(unneeded);
+    /// Records the step's routing in this layer.
+    #[inline(always)]
+    fn record<S: Simd>(&self, simd: S, history: &mut History, seen: &Seen<'_>) {
+        let oldest = history.remembered().start;
+        let forgotten = self.serials.iter().take_while(|&&serial| serial < oldest).count();
+        for (at, &row) in (self.serials.len() - self.step_len..).zip(&self.rows) {
+            if at >= forgotten {
+                let (place, earlier) = (self.places[at].into(), &self.places[forgotten..at]);
+                let soonness = &self.soonness[..self.reach];
+                history.record(simd, seen.layer, place, seen.row(row), earlier, soonness);
             }
         }
     }

@@ -2,38 +2,44 @@
 
 mod search;
 
-use fearless_simd::prelude::*;
-use fearless_simd_macros::simd;
+use std::ops::Range;
 
-use super::math::{LANES, Words, words};
+use fearless_simd::prelude::*;
+use fearless_simd::{u16x16, u16x32};
+use fearless_simd_macros::simd;
+pub use search::{Likeness, Neighbours};
+
+use super::math::{LANES, Words};
 use crate::placement::PlacementError;
 use crate::placement::isa::prefetch;
-use crate::placement::memory::{Zeroed, filled};
+use crate::placement::memory::{Zeroed, filled, reserved};
 use crate::placement::snapshot::Token;
 
-/// Tokens are forgotten this many at a time: one bit each in a vector.
-const BLOCK: usize = 16 * LANES;
 /// A search finds the best token in each of this many buckets, which needs no sorting and nearly
-/// always includes the best few overall.
-pub const NEIGHBOURS: usize = 2 * LANES;
+/// always includes the best few overall. A token's bucket is its place modulo this.
+pub const BUCKETS: usize = 32;
+/// Tokens are forgotten this many at a time: one bit each in a cache line.
+const BLOCK: usize = 16 * BUCKETS;
+/// A value for each bucket: one cache line.
+type Line = [u16; BUCKETS];
 /// The most ids of a token that a search compares, so that their count fits in four bits.
-pub const MOST_IDS: usize = 15;
+pub const MAX_IDS: usize = 15;
 /// The soonness of an expert that the very next token routes.
 pub const NEXT: u16 = 15;
 /// The likeness of two tokens that routed the same experts.
 pub const ALIKE: u16 = 1 << 14;
 
 /// Memory for the history. Larger models remember fewer tokens.
-const BUDGET_BYTES: usize = 14 << 20;
-/// What the least useful history may take; a model that needs more gets none.
-const LIMIT_BYTES: usize = 48 << 20;
-const FEWEST_BLOCKS: usize = 2;
-/// A search takes time in proportion.
-const MOST_BLOCKS: usize = 8;
+const BUDGET_BYTES: usize = 32 << 20;
+/// What the smallest useful history may take; a model that needs more gets none.
+const LIMIT_BYTES: usize = 96 << 20;
+const MIN_BLOCKS: usize = 2;
+/// A search takes time in proportion, and doubling this saves only a tenth of a percent of loads.
+pub const MAX_BLOCKS: usize = 16;
 
-/// The standing of a token that must not be found: nothing has followed it, or it is forgotten.
+/// The bonus of a token that must not be found: nothing has followed it, or it is forgotten.
 const UNFIT: i16 = i16::MIN;
-/// The standing of a token that has just become fit. It loses a 32nd every 16 tokens.
+/// The bonus of a token that has just been followed. It loses a 32nd every 16 tokens.
 const RECENT: i16 = (ALIKE / 7) as i16;
 
 /// Where a token came from.
@@ -45,7 +51,8 @@ pub struct Origin {
     pub prefill: bool,
 }
 
-/// A ring of tokens. A token has a *serial*, counted from 0, and while remembered a *place*.
+/// A ring of tokens. A token has a *serial*, counted from 0, and while remembered a *place*, which
+/// is its serial modulo the capacity.
 pub struct History {
     layers: usize,
     experts: usize,
@@ -55,20 +62,22 @@ pub struct History {
     /// By layer: the tokens whose places have been wiped in it. Each layer does its own part when
     /// it is called, so that no call pays for all.
     wiped: Vec<u64>,
-    /// `[layer, expert, block]`: bit `j` of lane `i` says that the token in place `16 j + i` of the
+    /// `[layer, expert, block]`: bit `j` of lane `i` says that the token in place `32 j + i` of the
     /// block routed the expert.
-    columns: Zeroed<Words>,
+    columns: Zeroed<Line>,
     /// `[place, layer, experts / 64]`: four bits for each expert, higher the sooner the token's
     /// request routed it afterwards. Nibble `j` of lane `i` is expert `16 j + i` of the 64.
     /// Neighbours change little from layer to layer, so this order keeps their pages in the TLB.
     soonness: Zeroed<Words>,
-    /// By place: the place of the request's token before, or `capacity` if there is none.
-    previous: Vec<u16>,
+    /// By place: how many tokens ago the request's token before was added, or 0 if there is none.
+    gaps: Zeroed<Line>,
+    /// By line of `gaps`: the latest one that is not 0.
+    usual_gaps: Vec<u16>,
     /// By place: a bonus for being recent, or [`UNFIT`].
-    standing: Vec<i16>,
+    bonuses: Zeroed<[i16; BUCKETS]>,
     /// By place.
     origins: Vec<Origin>,
-    /// Scratch: a row of `soonness`.
+    /// Scratch: a row of `soonness`, all zero between uses.
     routed: Vec<Words>,
 }
 
@@ -77,11 +86,11 @@ impl History {
     pub fn new(layers: usize, experts: usize) -> Result<Option<Self>, PlacementError> {
         let width = experts.div_ceil(4 * LANES);
         let block_bytes =
-            layers.saturating_mul(experts + BLOCK * width).saturating_mul(size_of::<Words>());
-        if block_bytes > LIMIT_BYTES / FEWEST_BLOCKS {
+            layers * (experts * size_of::<Line>() + BLOCK * width * size_of::<Words>());
+        if block_bytes > LIMIT_BYTES / MIN_BLOCKS {
             return Ok(None);
         }
-        let blocks = (BUDGET_BYTES / block_bytes).clamp(FEWEST_BLOCKS, MOST_BLOCKS);
+        let blocks = (BUDGET_BYTES / block_bytes).clamp(MIN_BLOCKS, MAX_BLOCKS);
         let capacity = blocks * BLOCK;
         Ok(Some(Self {
             layers,
@@ -91,9 +100,10 @@ impl History {
             wiped: filled(0, layers)?,
             columns: Zeroed::new(layers * experts * blocks)?,
             soonness: Zeroed::new(layers * capacity * width)?,
-            previous: filled(capacity as u16, capacity)?,
-            standing: filled(UNFIT, capacity)?,
-            origins: filled(Origin::default(), capacity)?,
+            gaps: Zeroed::new(capacity / BUCKETS)?,
+            usual_gaps: filled(0, capacity / BUCKETS)?,
+            bonuses: Zeroed::new(capacity / BUCKETS)?,
+            origins: reserved(capacity)?,
             routed: filled([0; LANES], width)?,
         }))
     }
@@ -105,54 +115,58 @@ impl History {
 
     /// The serials of the remembered tokens.
     #[inline]
-    pub fn remembered(&self) -> std::ops::Range<u64> {
+    pub fn remembered(&self) -> Range<u64> {
         let end_of_block = self.added.next_multiple_of(BLOCK as u64);
         end_of_block.saturating_sub(self.capacity() as u64)..self.added
     }
 
-    /// Each round of the buckets starts at another one. Otherwise, in a batch of 32, all tokens of
-    /// a request would share a bucket.
     pub fn place(&self, serial: u64) -> usize {
-        let index = (serial % self.capacity() as u64) as usize;
-        let round = index / NEIGHBOURS;
-        round * NEIGHBOURS + (index + round * (round + 1) / 2) % NEIGHBOURS
+        (serial % self.capacity() as u64) as usize
     }
 
     /// Makes room for a token that follows the token `previous`, and returns its serial.
+    #[inline(always)]
     pub fn add(&mut self, origin: Origin, previous: Option<u64>) -> u64 {
-        let (serial, capacity) = (self.added, self.capacity());
-        let place = self.place(serial);
+        let (serial, place) = (self.added, self.place(self.added));
         self.added += 1;
-        if serial >= capacity as u64 && serial.is_multiple_of(BLOCK as u64) {
-            self.standing[place / BLOCK * BLOCK..][..BLOCK].fill(UNFIT);
+        let previous = previous.filter(|serial| self.remembered().contains(serial));
+        let previous_place = previous.map(|serial| self.place(serial));
+        let filled = self.added.min(self.capacity() as u64) as usize;
+        let bonuses = self.bonuses.as_flattened_mut();
+        if place.is_multiple_of(BLOCK) {
+            bonuses[place..][..BLOCK].fill(UNFIT);
         }
         if serial.is_multiple_of(16) {
-            for standing in &mut self.standing {
-                *standing -= (*standing).max(0) >> 5;
+            for bonus in &mut bonuses[..filled.next_multiple_of(BLOCK)] {
+                *bonus -= (*bonus).max(0) >> 5;
             }
         }
-        let previous = previous.filter(|serial| self.remembered().contains(serial));
-        let previous = previous.map(|serial| self.place(serial));
-        if let Some(previous) = previous {
-            self.standing[previous] = RECENT;
+        let gap = previous.map_or(0, |previous| (serial - previous) as u16);
+        self.gaps.as_flattened_mut()[place] = gap;
+        if let Some(previous) = previous_place {
+            (bonuses[previous], self.usual_gaps[place / BUCKETS]) = (RECENT, gap);
         }
-        self.previous[place] = previous.unwrap_or(capacity) as u16;
-        self.origins[place] = origin;
+        match self.origins.get_mut(place) {
+            Some(old) => *old = origin,
+            None => self.origins.push(origin),
+        }
         serial
     }
 
     /// Wipes what forgotten tokens left in `layer` of the places that have been given out since.
+    /// This comes before any other use of the layer.
     #[inline(always)]
-    fn wipe(&mut self, layer: usize) {
-        let first = self.wiped[layer].max(self.remembered().start).max(self.capacity() as u64);
+    pub fn wipe(&mut self, layer: usize) {
+        let capacity = self.capacity() as u64;
+        let first = self.wiped[layer].max(self.added.saturating_sub(capacity)).max(capacity);
         for serial in first..self.added {
             let (place, width) = (self.place(serial), self.routed.len());
             let row = self.row(place, layer);
             self.soonness[row..row + width].fill([0; LANES]);
-            if serial.is_multiple_of(BLOCK as u64) {
+            if place.is_multiple_of(BLOCK) {
                 let columns = &mut self.columns[layer * self.experts * self.blocks..];
                 for column in columns.chunks_exact_mut(self.blocks).take(self.experts) {
-                    column[place / BLOCK] = [0; LANES];
+                    column[place / BLOCK] = [0; BUCKETS];
                 }
             }
         }
@@ -165,8 +179,9 @@ impl History {
         (place * self.layers + layer) * self.routed.len()
     }
 
-    /// Records that the token in `place` routed `ids` in `layer`. `earlier` gives the places of the
-    /// request's tokens before it, each with the soonness that this token has for it.
+    /// Records that the token in `place` routed `ids` in `layer`. `earlier` has the places of the
+    /// request's tokens before it, oldest first, and `by_distance` the soonness of a use that comes one
+    /// token later, two tokens later, and so on.
     #[simd]
     pub fn record<S: Simd>(
         &mut self,
@@ -174,40 +189,41 @@ impl History {
         layer: usize,
         place: usize,
         ids: &[i32],
-        earlier: impl Iterator<Item = (usize, u16)> + Clone,
+        earlier: &[u16],
+        by_distance: &[u16],
     ) {
-        self.wipe(layer);
+        let (start, stride, width) = (self.row(0, layer), self.row(1, 0), self.routed.len());
         let columns = &mut self.columns[layer * self.experts * self.blocks + place / BLOCK..];
-        self.routed.fill([0; LANES]);
+        let routed = self.routed.as_mut_slice();
         for expert in ids.iter().filter_map(|&id| usize::try_from(id).ok()) {
-            columns[expert * self.blocks][place % LANES] |= 1 << (place / LANES % 16);
-            self.routed[expert / (4 * LANES)][expert % LANES] |= 1 << (expert / LANES % 4 * 4);
+            columns[expert * self.blocks][place % BUCKETS] |= 1 << (place / BUCKETS % 16);
+            routed[expert / (4 * LANES)][expert % LANES] |= 1 << (expert / LANES % 4 * 4);
         }
-        let (start, stride) = (self.row(0, layer), self.row(1, 0));
-        let rows = &mut self.soonness[start..];
-        for (part, routed) in self.routed.iter().enumerate() {
-            let routed = words(simd, routed);
-            for (place, soonness) in earlier.clone() {
-                prefetch(simd, rows, place * stride + part + self.routed.len());
-                let row = &mut rows[place * stride + part];
-                // The first use counts, so only nibbles that are still zero are set.
-                let known = words(simd, row);
-                let taken = known | (known >> 1);
-                let fresh = routed & !(taken | (taken >> 2));
-                (known | (fresh * soonness)).store_array(row);
-            }
+        let rows = self.soonness[start..].as_flattened_mut();
+        // The next call's first write to this token's row would miss the cache.
+        prefetch(simd, rows, place * stride * LANES);
+        let (lines, rest) = routed.as_flattened_mut().as_chunks_mut::<BUCKETS>();
+        for (part, routed) in lines.iter_mut().enumerate() {
+            let rows = &mut rows[part * BUCKETS..];
+            let routed = u16x32::load_array_ref(simd, &std::mem::take(routed));
+            mark_first_uses(simd, rows, [stride, width], routed, earlier, by_distance);
+        }
+        if let Some(routed) = rest.first_chunk_mut::<LANES>() {
+            let rows = &mut rows[(width - 1) * LANES..];
+            let routed = u16x16::load_array_ref(simd, &std::mem::take(routed));
+            mark_first_uses(simd, rows, [stride, width], routed, earlier, by_distance);
         }
     }
 
     /// The remembered tokens, oldest first, grouped by the call that brought them.
     pub fn steps(&self) -> Vec<Vec<Token>> {
-        let mut experts = vec![vec![Vec::new(); self.layers]; self.capacity()];
+        let mut experts = vec![vec![Vec::new(); self.layers]; self.origins.len()];
         for (key, column) in self.columns.chunks_exact(self.blocks).enumerate() {
             for (word, mut bits) in column.as_flattened().iter().copied().enumerate() {
                 while bits != 0 {
-                    let place = word / LANES * BLOCK
-                        + bits.trailing_zeros() as usize * LANES
-                        + word % LANES;
+                    let place = word / BUCKETS * BLOCK
+                        + bits.trailing_zeros() as usize * BUCKETS
+                        + word % BUCKETS;
                     experts[place][key / self.experts].push((key % self.experts) as i32);
                     bits &= bits - 1;
                 }
@@ -226,5 +242,26 @@ impl History {
         };
         let steps = serials.chunk_by(|&a, &b| origin(a).call == origin(b).call);
         steps.map(|step| step.iter().map(&mut token).collect()).collect()
+    }
+}
+
+/// Sets the nibbles of `routed` in each earlier token's row, where they are still zero.
+/// A row is `stride` vectors from the next token's, and `width` from the next layer's.
+#[inline(always)]
+fn mark_first_uses<S: Simd, V: SimdInt<S, Element = u16>>(
+    simd: S,
+    rows: &mut [u16],
+    [stride, width]: [usize; 2],
+    routed: V,
+    earlier: &[u16],
+    by_distance: &[u16],
+) {
+    for (&place, &soonness) in earlier.iter().rev().zip(by_distance) {
+        let start = usize::from(place) * stride * LANES;
+        prefetch(simd, rows, start + width * LANES);
+        let stored = &mut rows[start..start + V::LEN];
+        let row = V::from_slice(simd, stored);
+        let taken = row | (row >> 1);
+        (row | ((routed & !(taken | (taken >> 2))) * soonness)).store_slice(stored);
     }
 }
