@@ -10,7 +10,7 @@ from models import write_sparse
 from moeplace import reference
 from moeplace.cli.demo import bundled_trace
 from rivals import NumpyTide, OrderedDictLru
-from support import PUBLIC_TRACES, public_trace
+from support import POLICIES, PUBLIC_TRACES, public_trace
 
 
 @pytest.fixture(scope="module")
@@ -34,26 +34,60 @@ def options_for(policy, trace):
     return {"policy": policy, "slots_per_layer": slots}
 
 
+def distinct(ids):
+    return np.count_nonzero(np.bincount(ids.ravel()))
+
+
 def in_parts(calls, size):
     return [calls[start : start + size] for start in range(0, len(calls) - size + 1, size)]
 
 
-def serving(impl, pool, prefill=False):
+def placing(impl, pool):
     place = impl.place_experts
 
-    def decode(calls):
+    def run(calls):
         for layer, routing in calls:
             p = place(pool, layer, routing)
             _ = p.slots
             _ = p.loads
 
-    def prompt(calls):
+    return run
+
+
+def prefilling(impl, pool):
+    place = impl.place_experts
+
+    def run(calls):
         for layer, routing in calls:
             p = place(pool, layer, routing, prefill=True)
             _ = p.slots
             _ = p.loads
 
-    return prompt if prefill else decode
+    return run
+
+
+def placing_waves(impl, pool):
+    place = impl.place_waves
+
+    def run(calls):
+        for layer, routing in calls:
+            for wave in place(pool, layer, routing):
+                _ = wave.slots
+                _ = wave.loads
+
+    return run
+
+
+def placing_steps(impl, pool):
+    place = impl.place_step
+
+    def run(calls):
+        for _, routing in calls:
+            p = place(pool, routing)
+            _ = p.slots
+            _ = p.loads
+
+    return run
 
 
 def rival_serving(place):
@@ -64,14 +98,12 @@ def rival_serving(place):
     return run
 
 
-def percentile_99(pool, calls, prefill):
-    """Nanoseconds, with one reading of the clock included."""
-    clock, place, times = time.perf_counter_ns, moeplace.place_experts, []
-    for layer, routing in calls:
+def percentile_99(loop, calls):
+    """Nanoseconds, with one reading of the clock and one call of `loop` included."""
+    clock, times = time.perf_counter_ns, []
+    for part in in_parts(calls, 1):
         start = clock()
-        p = place(pool, layer, routing, prefill=prefill)
-        _ = p.slots
-        _ = p.loads
+        loop(part)
         times.append(clock() - start)
     return np.percentile(times, 99)
 
@@ -80,51 +112,74 @@ def percentile_99(pool, calls, prefill):
 def compare(race, report, trace):
     """Makes one pass over `calls`, in 96 parts. A policy that learns would gain from a second."""
 
-    def run(name, calls, rivals, prefill=False, **options):
+    def run(name, loop, calls, rivals, **options):
         def new_pool(impl):
             return impl.ExpertPool(trace.num_layers, trace.num_experts, **options)
 
-        pool, size = new_pool(moeplace), max(len(calls) // 96, trace.num_layers)
-        parts, steps = in_parts(calls, size), in_parts(calls, trace.num_layers)
+        step = 1 if loop is placing_steps else trace.num_layers
+        pool, parts = new_pool(moeplace), in_parts(calls, max(len(calls) // 96, step))
         sides = {
-            "ours": (serving(moeplace, pool, prefill), parts),
+            "ours": (loop(moeplace, pool), parts),
             **{rival: (rival_serving(place), parts) for rival, place in rivals.items()},
-            "reference": (serving(reference, new_pool(reference), prefill), steps),
+            "reference": (loop(reference, new_pool(reference)), in_parts(calls, step)),
         }
         seconds = race(sides, len(parts))
         ns = {side: seconds[side] / len(work[0]) * 1e9 for side, (_, work) in sides.items()}
-        p99 = percentile_99(new_pool(moeplace), calls, prefill)
+        p99 = percentile_99(loop(moeplace, new_pool(moeplace)), calls)
         for rival in rivals:
             report(
                 f"Cost of a call, top-{trace.top_k} of {trace.num_experts}",
                 call=name,
+                policy=f"`{options['policy']}`",
                 ours=f"{ns['ours']:,.0f} ns",
                 p99=f"{p99:,.0f} ns",
                 other_side=f"{rival}, {ns[rival]:,.0f} ns",
                 speed_up=f"{ns[rival] / ns['ours']:.1f}x",
                 over_reference=f"{ns['reference'] / ns['ours']:.0f}x",
             )
-        assert pool.stats().loads > 0
-        assert pool.stats().hits > 0
+        # The time is of real work: every routed expert was accounted for.
+        stats, served = pool.stats(), [ids for part in parts for _, ids in part]
+        if loop is placing_steps:
+            served = [ids for step in served for ids in step[0]]
+        assert stats.hits + stats.loads + stats.unplaced == sum(map(distinct, served))
 
     return run
 
 
 @pytest.mark.parametrize("policy", ["lru", "lfu", "predictive"])
-def test_one_token(compare, trace, policy):
+@pytest.mark.parametrize("function", ["place_waves", "place_experts"])
+def test_one_token(compare, trace, function, policy):
     slots, calls = trace.num_experts // 4, calls_of(trace.experts, 1)
     rivals = {"OrderedDict": OrderedDictLru(trace.num_layers, slots).place}
-    compare(f"`{policy}`, 1 token", calls, rivals, **options_for(policy, trace))
+    loop = placing_waves if function == "place_waves" else placing
+    compare(f"`{function}`, 1 token", loop, calls, rivals, **options_for(policy, trace))
+
+
+@pytest.mark.parametrize("policy", ["lru", "predictive"])
+def test_step(compare, trace, policy):
+    calls = [(None, token[None]) for token in trace.experts.astype(np.int64)]
+    rivals = {"OrderedDict": OrderedDictLru(trace.num_layers, trace.num_experts // 4).place_step}
+    compare("`place_step`, 1 token", placing_steps, calls, rivals, **options_for(policy, trace))
+
+
+@pytest.mark.parametrize("policy", ["lru", "predictive"])
+def test_32_requests(compare, trace, policy):
+    """Each request is one stretch of the trace."""
+    ids, slots = trace.experts[: trace.num_tokens // 32 * 32], trace.num_experts * 3 // 4
+    calls = calls_of(np.stack(np.split(ids, 32), axis=1).reshape(ids.shape), 32)
+    rivals = {"OrderedDict over `unique`": OrderedDictLru(trace.num_layers, slots).place_batch}
+    name = "`place_experts`, 32 requests"
+    compare(name, placing, calls, rivals, policy=policy, slots_per_layer=slots)
 
 
 def test_tide(compare, trace):
     slots, calls = trace.num_experts // 4, calls_of(trace.experts, 32) * 4
     rival = NumpyTide(trace.num_layers, trace.num_experts, slots)
-    rivals = {"numpy with `setdiff1d`": rival.with_setdiff1d, "numpy with `set`": rival.with_sets}
-    compare("`tide`, 32 tokens", calls, rivals, policy="tide", slots_per_layer=slots)
+    rivals = {"numpy with `set`": rival.with_sets, "numpy with `setdiff1d`": rival.with_setdiff1d}
+    compare("`place_experts`, 32 tokens", placing, calls, rivals, **options_for("tide", trace))
 
 
-@pytest.mark.parametrize("policy", ["lru", "predictive"])
+@pytest.mark.parametrize("policy", POLICIES)
 def test_prefill(compare, trace, policy):
     def count(_, routing):
         return np.bincount(routing.ravel(), minlength=trace.num_experts)
@@ -132,8 +187,8 @@ def test_prefill(compare, trace, policy):
     # A router has just written its ids, so they come from a cache: four layers' arrays take turns.
     prompt = calls_of(np.resize(trace.experts, (8192, *trace.experts.shape[1:])), 8192)
     calls = [(layer, prompt[layer % 4][1]) for layer in range(trace.num_layers)] * 48
-    options = options_for(policy, trace)
-    compare(f"`{policy}`, prefill of 8,192", calls, {"`bincount`": count}, True, **options)
+    name = "`place_experts`, prefill of 8,192"
+    compare(name, prefilling, calls, {"`bincount`": count}, **options_for(policy, trace))
 
 
 def test_growth(race, report):
@@ -148,7 +203,7 @@ def test_growth(race, report):
         pools[size] = moeplace.ExpertPool(
             layers, experts, slots=slots, policy="lru", initial=initial
         )
-        sides[str(size)] = (serving(moeplace, pools[size]), in_parts(calls, 4000))
+        sides[str(size)] = (placing(moeplace, pools[size]), in_parts(calls, 4000))
     seconds = race(sides, 40)
     for size, pool in pools.items():
         stats = pool.stats()

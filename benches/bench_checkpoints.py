@@ -92,13 +92,17 @@ def test_fetch_against_safetensors(folder, race, report):
 
     for name, view in checkpoint.expert(1, 9).items():
         assert view.tobytes() == theirs(1, np.array([9]))[9][name].tobytes()
-    seconds = race({"ours": fetching(checkpoint.fetch), "theirs": fetching(theirs)}, 24)
+
+    def ours(layer, routing):
+        return {
+            expert: {name: view.copy() for name, view in views.items()}
+            for expert, views in checkpoint.fetch(layer, routing).items()
+        }
+
+    seconds = race({"ours": fetching(ours), "theirs": fetching(theirs)}, 24)
+    task = "`fetch` of 8 experts, and a copy of each"
     add_row(
-        report,
-        "`fetch` of 8 experts",
-        "`get_tensor`, which copies",
-        seconds["ours"] / 16,
-        seconds["theirs"] / 16,
+        report, task, "`get_tensor`, which copies", seconds["ours"] / 16, seconds["theirs"] / 16
     )
 
 
@@ -115,7 +119,7 @@ def test_fetch_against_the_reference(folder, race, report, cached):
     assert checkpoint.cache.stats().misses == cache.stats().misses
     add_row(
         report,
-        f"the same, {cached} of 8 shards cached",
+        f"`fetch` of 8 experts, views only, {cached} of 8 shards cached",
         "`reference.ShardCache`",
         seconds["ours"] / 16,
         seconds["theirs"] / 16,

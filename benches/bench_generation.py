@@ -13,13 +13,13 @@ from statistics import fmean
 import pytest
 
 from machine import direct_rate
-from support import ROOT, granite_folder
+from rivals import last_release
+from support import granite_folder
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
 
 CAP = "1200MiB"
-RELEASE = "d55129f"
 TOKENS, SLOW_TOKENS = 49, 13
 PROMPTS = [
     "Explain how a refrigerator works.",
@@ -39,16 +39,7 @@ SIDES = {
     "200 MiB": {"memory": "200MiB"},
 }
 SLOW = ("accelerate", "200 MiB")
-EAGER = "resident, eager experts"
-
-
-def last_release():
-    """A folder to import it from. It is built once, from this repository's history."""
-    folder = ROOT / "target" / f"release-{RELEASE}"
-    if not (folder / "moeplace").exists():
-        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder]
-        subprocess.run([*install, f"git+{ROOT.as_uri()}@{RELEASE}"], check=True)
-    return str(folder)
+EAGER, DEFAULT = "resident, eager experts", "resident, default experts"
 
 
 def ask(process, line):
@@ -99,6 +90,7 @@ def test_generation(report, tmp_path):
             side=name,
             tokens_a_second=f"{rates[name]:.2f}",
             of_the_ceiling=f"{rates[name] / ceiling:.2f}",
+            of_resident_with_default_experts=f"{rates[name] / rates[DEFAULT]:.2f}",
             against_the_last_release=f"{rates[name] / rates['last release']:.2f}x",
             against_accelerate=f"{rates[name] / rates['accelerate']:.1f}x",
             first_token=f"{mean(name, 'seconds', slice(1)):.1f} s",

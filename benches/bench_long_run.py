@@ -41,7 +41,6 @@ def test_long_run(report, policy):
     # In this process the pool could live in memory that other benchmarks have freed.
     output = subprocess.check_output([sys.executable, __file__, policy], text=True)
     seconds, mib = np.loadtxt(output.splitlines()).T
-    assert len(mib) == STRETCHES
     early = STRETCHES // 10
     report(
         f"{STRETCHES * STRETCH * LAYERS:,} calls, {LAYERS} layers x {EXPERTS} experts",
@@ -50,6 +49,8 @@ def test_long_run(report, policy):
         at_the_end=f"{mib[-1]:.1f} MiB",
         late_time_over_early=f"{seconds[-early:].min() / seconds[:early].min():.2f}",
     )
+    # A leak of two bytes a token would fail this.
+    assert mib[early:].max() - mib[early] < 0.25
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python benches/public_traces.py ~/moeplace-traces
     MOEPLACE_TRACES=~/moeplace-traces pytest benches/bench_loads.py
 
-It downloads 32 MB from GitHub, at fixed commits. With `--clones`, it reads clones of those
+It downloads 41 MB from GitHub, at fixed commits. With `--clones`, it reads clones of those
 repositories instead. Each file stays under the licence of its repository.
 """
 
@@ -49,6 +49,7 @@ MIXTRAL_ANSWERS = [
 ]
 """The MT-Bench category, the first token and the number of tokens."""
 NVMOE_STARTS = [399, 798, 1197]
+PROMPTS = ["prose", "code", "math", "dialogue"]
 
 
 def qwen3(corpus: str, read: Read) -> list[np.ndarray]:
@@ -73,10 +74,13 @@ def nvmoe(model: str, top_k: int, answers: list[int], read: Read) -> list[np.nda
     return [np.split(ids, NVMOE_STARTS)[number] for number in answers]
 
 
-def qwen1_5(read: Read) -> list[np.ndarray]:
-    """After a line about the run, each has a token's experts by layer."""
-    lines = read("bench/cold-engine/routing-trace/qwen_prose.jsonl").splitlines()[1:]
-    return [np.array([list(json.loads(line)["routed"].values()) for line in lines])]
+def greedy(model: str, prompts: list[str], read: Read) -> list[np.ndarray]:
+    """A file for each prompt. After a line about the run, each has a token's experts by layer."""
+    files = (read(f"bench/cold-engine/routing-trace/{model}_{prompt}.jsonl") for prompt in prompts)
+    return [
+        np.array([list(json.loads(line)["routed"].values()) for line in file.splitlines()[1:]])
+        for file in files
+    ]
 
 
 class Recipe(NamedTuple):
@@ -96,7 +100,15 @@ RECIPES = {
         NVMOE, 64, partial(nvmoe, "dsv2lite", 6, [0, 1, 2, 3]), "76128a240748"
     ),
     "gpt-oss-120b-mixed": Recipe(NVMOE, 128, partial(nvmoe, "gptoss", 4, [1, 3]), "54862462e069"),
-    "published/qwen1.5-moe-prose": Recipe(GROUPED, 60, qwen1_5, "c434b0bfbfa2"),
+    "published/qwen1.5-moe-prose": Recipe(
+        GROUPED, 60, partial(greedy, "qwen", ["prose"]), "c434b0bfbfa2"
+    ),
+    "held-out/qwen3-30b-math": Recipe(CACHEABLE, 128, partial(qwen3, "math"), "eaff7e2292e5"),
+    "held-out/qwen3-30b-medical": Recipe(CACHEABLE, 128, partial(qwen3, "medical"), "d0db13810bba"),
+    "held-out/olmoe-mixed": Recipe(GROUPED, 64, partial(greedy, "olmoe", PROMPTS), "fbb09eb0a401"),
+    "held-out/granite-3b-mixed": Recipe(
+        GROUPED, 40, partial(greedy, "granite", PROMPTS), "b1499116db94"
+    ),
 }
 
 
@@ -127,7 +139,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the traces go")
     parser.add_argument("--clones", type=Path, metavar="FOLDER", help="holds the repositories")
     arguments = parser.parse_args()
-    for part in ("published", "native"):
+    for part in ("published", "held-out", "native"):
         (arguments.folder / part).mkdir(parents=True, exist_ok=True)
     bundled_trace().save(arguments.folder / "granite-1b-chat.npz")
     for name, recipe in RECIPES.items():

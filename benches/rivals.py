@@ -1,8 +1,23 @@
-"""What an engine would write in place of moeplace: the least Python that does each job."""
+"""The other sides: the least Python that does each job, and moeplace's last release."""
 
+import subprocess
+import sys
 from collections import OrderedDict
 
 import numpy as np
+
+from support import ROOT
+
+RELEASE = "d55129f"
+
+
+def last_release():
+    """A folder to import it from. It is built once, from this repository's history."""
+    folder = ROOT / "target" / f"release-{RELEASE}"
+    if not (folder / "moeplace").exists():
+        install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder]
+        subprocess.run([*install, f"git+{ROOT.as_uri()}@{RELEASE}"], check=True)
+    return str(folder)
 
 
 class OrderedDictLru:
@@ -24,6 +39,13 @@ class OrderedDictLru:
                 cache.move_to_end(expert)
             slots.append(slot)
         return np.array(slots, np.int32)
+
+    def place_batch(self, layer, routing):
+        """It gives a slot for each distinct expert, and does not map them back to the ids."""
+        return self.place(layer, np.unique(routing))
+
+    def place_step(self, _, routing):
+        return [self.place(layer, ids) for layer, ids in enumerate(routing[0])]
 
 
 class NumpyTide:
