@@ -107,7 +107,7 @@ def test_clear_and_resize_keep_what_was_learned():
 
 @pytest.mark.parametrize(
     ("layers", "experts", "tokens", "steps"),
-    [(1, 32, 3, 3000), (2, 200, 70, 45), (2, 32, 150, 20), (40, 1024, 32, 36), (3, 70_000, 2, 20)],
+    [(1, 32, 3, 3000), (2, 200, 70, 45), (2, 32, 150, 20), (10, 4096, 32, 36), (3, 70_000, 2, 20)],
     ids=["the ring wraps", "too many requests", "too many rows", "a short ring", "no ring"],
 )
 def test_the_reference_agrees_at_the_limits(layers, experts, tokens, steps):
