@@ -293,6 +293,15 @@ def test_a_bad_load_is_located():
         balance_experts(loads, gpus=32, slots=288)
 
 
+@pytest.mark.parametrize("step", [0, 41], ids=["a sample", "not a sample"])
+@pytest.mark.parametrize("bad", [-0.5, np.nan, np.inf, -np.inf])
+def test_a_bad_load_does_not_hide_in_the_sums_of_a_long_window(step, bad):
+    loads = np.ones((64, 2, 32))
+    loads[step, 1, 30] = bad
+    with pytest.raises(ValueError, match="for expert 30 of layer 1"):
+        balance_experts(loads, gpus=4, slots=36)
+
+
 def test_a_layout_survives_pickling():
     layout = balance_experts([[4, 3, 2, 1]], gpus=2, slots=4, previous=[[0, 1, 2, 3]])
     for other in (pickle.loads(pickle.dumps(layout)), copy.deepcopy(layout)):

@@ -28,7 +28,7 @@ class Layer:
 
     def score(self, row: Array) -> Score:
         is_legal = groups.are_whole(self.cluster, row)
-        return Score.of(self._packing(row).loads, self.mean) if is_legal else ILLEGAL
+        return Score.of(self._packing(row), self.mean) if is_legal else ILLEGAL
 
     def arrange(self) -> Array:
         """The best layout that is found, when there is none in use."""
@@ -63,7 +63,7 @@ class Layer:
         return [Offer(0, Score(1.0, 1.0), row)]
 
     def _offer(self, packing: Packing) -> Offer:
-        return Offer(max(packing.moves, 1), Score.of(packing.loads, self.mean), packing.row)
+        return Offer(max(packing.moves, 1), Score.of(packing, self.mean), packing.row)
 
     def _packing(self, row: Array) -> Packing:
         return Packing(self.cluster, self.loads.weights, row, self.previous)

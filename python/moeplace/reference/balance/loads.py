@@ -8,6 +8,7 @@ from moeplace.reference.balance.cluster import Array, sum_in_order
 
 TOTAL_WEIGHT = 2**27
 MAX_PATTERNS = 16
+COMPARED_EXPERTS = 24
 
 
 class LayerLoads:
@@ -15,33 +16,32 @@ class LayerLoads:
     of TOTAL_WEIGHT. `patterns` divides those among kinds of steps."""
 
     def __init__(self, steps: Array) -> None:
-        scale = 1e-160 if steps.max() > 1e150 else 1.0  # Their sum would overflow.
         steps = steps[steps.any(axis=1)]
-        sums = _add_rows(steps * scale)
+        with np.errstate(all="ignore"):
+            merged = _merge(steps)
+        if (merged > 1e150).any():  # Their sum could overflow.
+            merged = _merge(steps * 1e-160)
+        sums = _add_rows(merged)
         total = sum_in_order(sums) if len(steps) else 1.0
         self.fractions = sums / total
         self.weights = (self.fractions * TOTAL_WEIGHT).astype(np.int64)
-        self.patterns: list[Array] = []
-        if len(steps) > 1:
-            labels = _group_by_likeness(steps * scale, total)
-            merged = (_add_rows(steps[labels == label] * scale) for label in range(MAX_PATTERNS))
-            patterns = ((sums / total * TOTAL_WEIGHT).astype(np.int64) for sums in merged)
-            self.patterns = [weights for weights in patterns if weights.any()]
+        patterns = (merged / total * TOTAL_WEIGHT).astype(np.int64)
+        self.patterns = [weights for weights in patterns if weights.any() and len(steps) > 1]
 
 
 def _add_rows(rows: Array) -> Array:
     return sum(rows, np.zeros(rows.shape[1]))
 
 
-def _group_by_likeness(steps: Array, total: float) -> Array:
-    """Evenly spaced steps are the samples. Each step joins the one with the greatest cosine."""
+def _merge(steps: Array) -> Array:
+    """Evenly spaced steps are the samples. Each step is added to the one with the greatest cosine,
+    on the experts whose part of the load differs most between the samples."""
     if len(steps) <= MAX_PATTERNS:
-        return np.arange(len(steps))
-    steps = steps * (1 / max(total, sys.float_info.min))
-    samples = steps[np.arange(MAX_PATTERNS) * len(steps) // MAX_PATTERNS]
-    norms = np.sqrt([[sum_in_order(sample * sample)] for sample in samples])
-    samples = (samples / np.maximum(norms, sys.float_info.min)).astype(np.float32)
-    products = np.zeros((len(steps), MAX_PATTERNS), np.float32)
-    for loads, values in zip(steps.astype(np.float32).T, samples.T, strict=True):
-        products += np.outer(loads, values)
-    return np.asarray(products.argmax(axis=1))
+        return steps
+    samples = steps[np.arange(MAX_PATTERNS) * len(steps) // MAX_PATTERNS].T
+    parts = samples / np.maximum(_add_rows(samples), sys.float_info.min)
+    experts = np.argsort(-np.ptp(parts, axis=1), kind="stable")[:COMPARED_EXPERTS]
+    norms = np.maximum(np.sqrt(_add_rows(parts[experts] ** 2)), sys.float_info.min)
+    products = sum(np.outer(steps[:, expert], parts[expert] / norms) for expert in experts)
+    labels = np.argmax(products, axis=1)
+    return np.array([_add_rows(steps[labels == label]) for label in range(MAX_PATTERNS)])

@@ -9,25 +9,29 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from moeplace.reference.balance.cluster import Array, sum_in_order
+from moeplace.reference.balance.packing import Packing
 
-LOW_PRICE, MIDDLE_PRICE, HIGH_PRICE = 0.01, 0.05, 0.7
+SWING = 0.16
+LOW_PRICE, HIGH_PRICE = 0.01, 0.7
 NOISE = 0.0045
-CLEAR_CHANGE = 0.015
 MODEL_TOLERANCE = 0.003
 LAYER_TOLERANCE = 0.03
 
 
 class Score(NamedTuple):
-    """The mean GPU load over the largest, and over a soft maximum: the 32-norm."""
+    """The mean GPU load over the largest, and over a soft maximum: the 32-norm, in which a GPU with
+    heavy shares counts for more."""
 
     balance: float
     outlook: float
 
     @classmethod
-    def of(cls, loads: Array, mean: float) -> "Score":
+    def of(cls, packing: Packing, mean: float) -> "Score":
         if mean == 0:
             return cls(1.0, 1.0)
-        powers = loads * (1 / mean)
+        loads, scale = packing.loads, 1 / mean
+        squares = (packing.shares**2).reshape(len(loads), -1).sum(axis=1)
+        powers = (loads + SWING * scale * squares) * scale
         for _ in range(5):
             powers *= powers
         soft_peak = sum_in_order(powers) / len(loads)
@@ -59,8 +63,7 @@ class Standing:
         self.layer_weight = 1 / max(sum(par is not None for par in pars), 1)
         for layer, score in enumerate(scores):
             self.change(layer, pars[layer] or score, score)
-        self.first_shortfall = max(self.behind)
-        self.is_noise = self.first_shortfall <= NOISE
+        self.is_noise = max(self.behind) <= NOISE
 
     def change(self, layer: int, old: Score, new: Score) -> None:
         if self.pars[layer]:
@@ -72,8 +75,6 @@ class Standing:
         lags = par and par.balance - score.balance > LAYER_TOLERANCE
         if lags or (not self.is_noise and max(self.behind) > MODEL_TOLERANCE):
             return LOW_PRICE
-        if self.first_shortfall > CLEAR_CHANGE and self.behind.balance > 0:
-            return MIDDLE_PRICE
         return HIGH_PRICE
 
 

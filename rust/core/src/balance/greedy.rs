@@ -1,4 +1,4 @@
-//! Greedy packing. From empty slots it gives the layout of DeepSeek's EPLB.
+//! Greedy packing. From empty slots it gives the layout of EPLB.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -66,7 +66,8 @@ fn pack(row: &mut [usize], bin_size: usize, items: &[usize], load_of: impl Fn(us
 pub(super) fn homes(cluster: &Cluster, group_weights: &[i32]) -> Vec<usize> {
     let per_node = cluster.groups / cluster.nodes;
     let mut row = vec![VACANT; cluster.groups];
-    pack(&mut row, per_node, &Vec::from_iter(0..cluster.groups), |group| group_weights[group]);
+    let groups: Vec<_> = (0..cluster.groups).collect();
+    pack(&mut row, per_node, &groups, |group| group_weights[group]);
     let mut homes = vec![0; cluster.groups];
     for (place, group) in row.into_iter().enumerate() {
         homes[group] = place / per_node;

@@ -62,7 +62,7 @@ pub(super) fn renumbered(cluster: &Cluster, presence: &[usize], homes: &[usize])
 /// `[items, nodes]`, are matched first.
 fn assign(overlap: &[usize], nodes: usize) -> Vec<usize> {
     let items = overlap.len() / nodes;
-    let mut order = Vec::from_iter(0..overlap.len());
+    let mut order: Vec<_> = (0..overlap.len()).collect();
     order.sort_by_key(|&at| std::cmp::Reverse(overlap[at]));
     let (mut chosen, mut room) = (vec![usize::MAX; items], vec![items / nodes; nodes]);
     for (item, node) in order.into_iter().map(|at| (at / nodes, at % nodes)) {

@@ -5,7 +5,7 @@ use std::iter;
 use super::cluster::Cluster;
 use super::loads::LayerLoads;
 use super::offers::{Offers, Score};
-use super::packing::{Packing, gpu_loads};
+use super::packing::Packing;
 use super::pricing::{LAYER_TOLERANCE, LOW_PRICE};
 use super::{greedy, groups, search, steps};
 
@@ -38,7 +38,8 @@ impl<'a> Layer<'a> {
         let mean = f64::from(group_weights.iter().sum::<i32>()) / cluster.gpus as f64;
         let greedy_homes = greedy::homes(cluster, &group_weights);
         let row = greedy::fill(cluster, &loads.weights, &greedy_homes, None);
-        let greedy_score = Score::of(&gpu_loads(cluster, &loads.weights, &row), mean);
+        let packing = Packing::new(cluster, &loads.weights, row, None);
+        let (greedy_score, row) = (Score::of(&packing, mean), packing.row);
         (Self { cluster, loads, mean, group_weights, greedy_homes, greedy_score }, row)
     }
 
@@ -49,7 +50,7 @@ impl<'a> Layer<'a> {
 
     pub fn score(&self, row: &[usize]) -> Score {
         if groups::are_whole(self.cluster, row) {
-            Score::of(&gpu_loads(self.cluster, &self.loads.weights, row), self.mean)
+            Score::of(&self.packing(row.to_vec(), None), self.mean)
         } else {
             Score::ILLEGAL
         }
@@ -181,8 +182,7 @@ impl<'a> Layer<'a> {
             greedy::fill(self.cluster, &self.loads.weights, homes, Some(previous))
         };
         let mut packing = self.packing(start.clone(), Some(previous));
-        let mut visit =
-            |packing: &Packing<'_>| offers.add(packing, Score::of(&packing.loads, self.mean));
+        let mut visit = |packing: &Packing<'_>| offers.add(packing, Score::of(packing, self.mean));
         if self.cluster.is_roomy() {
             visit(&packing);
         } else {

@@ -24,7 +24,9 @@ impl Layout {
         let mut replicas = vec![0; self.balance.len() * self.experts];
         let rows = self.physical_to_logical.chunks_exact(self.slots);
         for (row, counts) in rows.zip(replicas.chunks_exact_mut(self.experts)) {
-            row.iter().for_each(|&expert| counts[expert as usize] += 1);
+            for &expert in row {
+                counts[expert as usize] += 1;
+            }
         }
         replicas
     }

@@ -8,9 +8,11 @@ use super::error::BalanceError;
 const TOTAL_WEIGHT: f64 = (1 << 27) as f64;
 /// More steps than this are merged with those that they resemble.
 pub(super) const MAX_PATTERNS: usize = 16;
+/// Steps are compared on this many experts, so that a comparison costs no more than adding a step.
+const COMPARED_EXPERTS: usize = 24;
 
 /// A number that loads may be given in.
-pub trait Load: Copy + Sync {
+pub trait Load: Copy + Default + PartialOrd + Sync {
     /// The nearest `f64`.
     fn to_f64(self) -> f64;
 }
@@ -55,28 +57,19 @@ impl<'a, T: Load> Loads<'a, T> {
 
     pub(super) fn layer(&self, layer: usize) -> Result<LayerLoads, BalanceError> {
         let rows = self.values.chunks_exact(self.experts).skip(layer).step_by(self.layers);
-        let mut steps = Vec::new();
-        let mut is_huge = false;
-        for row in rows {
-            // These folds have no early exit, so that they are vectorised.
-            let any =
-                |test: fn(f64) -> bool| row.iter().fold(false, |any, x| any | test(x.to_f64()));
-            if any(|value| !(0.0..=1e150).contains(&value)) {
-                let values = row.iter().map(|value| value.to_f64());
-                if let Some((expert, value)) =
-                    values.enumerate().find(|(_, value)| !(0.0..=f64::MAX).contains(value))
-                {
-                    return Err(BalanceError::Load { layer, expert, value });
-                }
-                is_huge = true;
+        let steps: Vec<_> = rows.filter(|row| row.iter().any(|x| x.to_f64() != 0.0)).collect();
+        let (mut merged, has_negative) = merge(&steps, 1.0);
+        // A load that is not finite shows in its sum, so a good window is read only once.
+        if has_negative || !merged.iter().flatten().all(|&sum| sum <= 1e150) {
+            let mut loads =
+                steps.iter().flat_map(|step| step.iter().map(|x| x.to_f64()).enumerate());
+            if let Some((expert, value)) = loads.find(|(_, x)| !(0.0..=f64::MAX).contains(x)) {
+                return Err(BalanceError::Load { layer, expert, value });
             }
-            if any(|value| value > 0.0) {
-                steps.push(row);
-            }
+            // Loads near the largest float overflow when they are added.
+            (merged, _) = merge(&steps, 1e-160);
         }
-        // Loads near the largest float would overflow when added.
-        let scale = if is_huge { 1e-160 } else { 1.0 };
-        Ok(LayerLoads::new(&steps, self.experts, scale))
+        Ok(LayerLoads::new(&merged, self.experts))
     }
 }
 
@@ -91,25 +84,18 @@ pub(super) struct LayerLoads {
 }
 
 impl LayerLoads {
-    /// `steps` are those with any load.
-    fn new<T: Load>(steps: &[&[T]], experts: usize, scale: f64) -> Self {
-        let add = |sums: &mut [f64], step: &[T]| {
-            sums.iter_mut().zip(step).for_each(|(sum, load)| *sum += load.to_f64() * scale);
-        };
+    /// `merged` has the summed loads of each kind of step.
+    fn new(merged: &[Vec<f64>], experts: usize) -> Self {
         let mut sums = vec![0.0; experts];
-        for step in steps {
-            add(&mut sums, step);
+        for pattern in merged {
+            sums.iter_mut().zip(pattern).for_each(|(sum, load)| *sum += load);
         }
-        let total = if steps.is_empty() { 1.0 } else { sums.iter().sum::<f64>() };
+        let total = if merged.is_empty() { 1.0 } else { sums.iter().sum::<f64>() };
         let to_weights =
             |sums: &[f64]| sums.iter().map(|sum| (sum / total * TOTAL_WEIGHT) as i32).collect();
 
         let mut patterns: Vec<Vec<i32>> = Vec::new();
-        if steps.len() > 1 {
-            let mut merged = vec![vec![0.0; experts]; steps.len().min(MAX_PATTERNS)];
-            for (step, pattern) in steps.iter().zip(group_by_likeness(steps, scale, total)) {
-                add(&mut merged[pattern], step);
-            }
+        if merged.len() > 1 {
             patterns.extend(merged.iter().map(|sums| to_weights(sums)));
             patterns.retain(|weights| weights.iter().any(|&weight| weight > 0));
         }
@@ -118,30 +104,67 @@ impl LayerLoads {
     }
 }
 
-/// A pattern for each step. Evenly spaced steps are the samples, and every step joins the sample
-/// with the greatest cosine similarity. Merging neighbours instead would hide phases that alternate.
-fn group_by_likeness<T: Load>(steps: &[&[T]], scale: f64, total: f64) -> Vec<usize> {
-    if steps.len() <= MAX_PATTERNS {
-        return (0..steps.len()).collect();
+/// The sums of `steps` times `scale`, for each kind of step, and whether any load is negative.
+fn merge<T: Load>(steps: &[&[T]], scale: f64) -> (Vec<Vec<f64>>, bool) {
+    let samples = (steps.len() > MAX_PATTERNS).then(|| Samples::new(steps, scale));
+    let mut merged: Vec<_> =
+        steps.iter().take(MAX_PATTERNS).map(|step| vec![0.0; step.len()]).collect();
+    let mut has_negative = false;
+    for (at, step) in steps.iter().enumerate() {
+        // It has no early exit, so that it is vectorised, and it brings the step into the cache.
+        has_negative |= step.iter().fold(false, |any, &load| any | (load < T::default()));
+        let sums = &mut merged[samples.as_ref().map_or(at, |samples| samples.nearest(step, scale))];
+        sums.iter_mut().zip(*step).for_each(|(sum, load)| *sum += load.to_f64() * scale);
     }
-    let inverse = 1.0 / total.max(f64::MIN_POSITIVE);
-    let fraction = |load: &T| load.to_f64() * scale * inverse;
-    let mut samples = vec![[0.0_f32; MAX_PATTERNS]; steps[0].len()];
-    for pattern in 0..MAX_PATTERNS {
-        let step = steps[pattern * steps.len() / MAX_PATTERNS];
-        let loads = || step.iter().map(fraction);
-        let norm = loads().map(|load| load * load).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
-        for (sample, load) in samples.iter_mut().zip(loads()) {
-            sample[pattern] = (load / norm) as f32;
+    (merged, has_negative)
+}
+
+/// Evenly spaced steps, one for each pattern. Every step joins the sample that it is most like, as
+/// merging neighbours would hide phases that alternate.
+struct Samples {
+    /// The experts whose part of the load differs most between the samples.
+    experts: Vec<usize>,
+    /// By those experts: their load in each sample, scaled so that a sample's squares add up to 1.
+    directions: Vec<[f64; MAX_PATTERNS]>,
+}
+
+impl Samples {
+    fn new<T: Load>(steps: &[&[T]], scale: f64) -> Self {
+        let mut parts = vec![[0.0; MAX_PATTERNS]; steps[0].len()];
+        for pattern in 0..MAX_PATTERNS {
+            let step = steps[pattern * steps.len() / MAX_PATTERNS];
+            let loads = || step.iter().map(|load| load.to_f64() * scale);
+            let total = loads().sum::<f64>().max(f64::MIN_POSITIVE);
+            for (part, load) in parts.iter_mut().zip(loads()) {
+                part[pattern] = load / total;
+            }
         }
+        let range = |part: &[f64; MAX_PATTERNS]| {
+            part.iter().copied().fold(0.0, f64::max) - part.iter().copied().fold(1.0, f64::min)
+        };
+        let ranges: Vec<_> = parts.iter().map(range).collect();
+        let mut experts: Vec<_> = (0..parts.len()).collect();
+        experts.sort_by(|&a, &b| ranges[b].total_cmp(&ranges[a]));
+        experts.truncate(COMPARED_EXPERTS);
+
+        let mut directions: Vec<_> = experts.iter().map(|&expert| parts[expert]).collect();
+        for pattern in 0..MAX_PATTERNS {
+            let squares: f64 = directions.iter().map(|part| part[pattern] * part[pattern]).sum();
+            let norm = squares.sqrt().max(f64::MIN_POSITIVE);
+            for part in &mut directions {
+                part[pattern] /= norm;
+            }
+        }
+        Self { experts, directions }
     }
-    let nearest = |step: &&[T]| {
-        let mut products = [0.0_f32; MAX_PATTERNS];
-        for (sample, load) in samples.iter().zip(*step) {
-            let load = fraction(load) as f32;
-            products.iter_mut().zip(sample).for_each(|(product, value)| *product += value * load);
+
+    /// The sample with the greatest cosine similarity. Of equal ones, the first.
+    fn nearest<T: Load>(&self, step: &[T], scale: f64) -> usize {
+        let mut products = [0.0; MAX_PATTERNS];
+        for (&expert, values) in self.experts.iter().zip(&self.directions) {
+            let load = step[expert].to_f64() * scale;
+            products.iter_mut().zip(values).for_each(|(product, value)| *product += value * load);
         }
         (1..MAX_PATTERNS).fold(0, |best, at| if products[at] > products[best] { at } else { best })
-    };
-    steps.iter().map(nearest).collect()
+    }
 }

@@ -1,11 +1,13 @@
 //! Spreads each layer's experts over several GPUs, so that none waits for the busiest. No I/O.
 //!
-//! From scratch, a layer starts as DeepSeek's EPLB would pack it (`greedy`), and swaps even it out
+//! From scratch, a layer starts as [EPLB] would pack it (`greedy`), and swaps even it out
 //! (`search`). Given the layout in use, the search starts from that instead, and each layout that it
 //! passes through is an offer (`offers`). `pricing` then takes, over all layers, the offers that gain
 //! the most for each move. With several steps, a second round suits the layout to each (`steps`).
 //!
 //! `moeplace.reference` has the same rules in Python, and must give the same layouts.
+//!
+//! [EPLB]: https://github.com/deepseek-ai/EPLB
 
 mod cluster;
 mod error;
@@ -102,14 +104,14 @@ fn rebalance<T: Load>(
     mut budget: usize,
     threads: Threads,
 ) -> Result<Vec<LayerLayout>, BalanceError> {
-    let scored = threads.try_map(|index| {
+    let pairs = threads.try_map(|index| {
         let (layer, _) = Layer::new(cluster, loads.layer(index)?);
         let score = layer.score(&previous[index]);
         Ok((layer, score))
     })?;
-    let (layers, scores): (Vec<_>, Vec<_>) = scored.into_iter().unzip();
+    let (layers, scores): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
     let standing = Standing::new(layers.iter().map(Layer::par).collect(), &scores);
-    let (is_noise, is_tight) = (standing.is_noise(), budget < layers.len() * cluster.slots / 8);
+    let (is_noise, is_tight) = (standing.is_noise, budget < layers.len() * cluster.slots / 8);
     let mut offers =
         threads.map(|at| layers[at].offers(&previous[at], scores[at], is_noise, is_tight));
     let mut taken = pricing::choose(&offers, standing, cluster.slots, &mut budget);

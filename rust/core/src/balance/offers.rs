@@ -2,7 +2,12 @@
 
 use super::packing::Packing;
 
-/// How good a layout is. Both parts are 1 when all GPUs have the same load.
+/// A GPU with heavy shares swings more than one with many light ones. If each load drifts by a
+/// tenth, its load's variance is 0.1² times the squares of its shares, and the 32-norm expects it to
+/// be higher by 32 / 2 times that, over the mean.
+const SWING: f64 = 0.16;
+
+/// How good a layout is. Higher is better, and neither part is above 1.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Score {
     /// The mean GPU load over the largest.
@@ -21,14 +26,18 @@ impl Score {
     }
 
     /// The soft maximum is the 32-norm. Squares and square roots round alike on every machine.
-    pub fn of(loads: &[i32], mean: f64) -> Self {
+    pub fn of(packing: &Packing<'_>, mean: f64) -> Self {
         if mean == 0.0 {
             return Self::both(1.0);
         }
         let scale = 1.0 / mean;
-        let power = |&load: &i32| (0..5).fold(f64::from(load) * scale, |x, _| x * x);
-        let mean_power = loads.iter().map(power).sum::<f64>() / loads.len() as f64;
-        let peak = loads.iter().copied().fold(1, i32::max);
+        let power = |(&load, &squares): (&i32, &i64)| {
+            let expected = f64::from(load) + SWING * scale * squares as f64;
+            (0..5).fold(expected * scale, |x, _| x * x)
+        };
+        let powers = packing.loads.iter().zip(&packing.squares).map(power);
+        let mean_power = powers.sum::<f64>() / packing.loads.len() as f64;
+        let peak = packing.peak().max(1);
         let soft_peak = (0..5).fold(mean_power, |x, _| x.sqrt());
         Self { balance: mean / f64::from(peak), outlook: 1.0 / soft_peak }
     }

@@ -18,6 +18,8 @@ pub(super) struct Packing<'a> {
     pub shares: Vec<i32>,
     /// By GPU: the sum of its shares.
     pub loads: Vec<i32>,
+    /// By GPU: the sum of the squares of its shares.
+    pub squares: Vec<i64>,
     /// By slot: the load of its GPU, repeated so that a scan over slots reads it in order.
     pub host_loads: Vec<i32>,
     /// By slot: 1 if its GPU held its expert in `previous`, so that moving it costs a copy, or 0.
@@ -46,6 +48,7 @@ impl<'a> Packing<'a> {
             row,
             shares,
             loads: vec![0; cluster.gpus],
+            squares: vec![0; cluster.gpus],
             host_loads: vec![0; cluster.slots],
             is_settled: vec![1; cluster.slots],
             moves: 0,
@@ -62,7 +65,8 @@ impl<'a> Packing<'a> {
     }
 
     pub fn gpu_of(&self, slot: usize) -> usize {
-        slot / self.cluster.slots_per_gpu
+        // Many processors divide 32 bits several times faster than 64.
+        (slot as u32 / self.cluster.slots_per_gpu as u32) as usize
     }
 
     /// The slots of the node that `gpu` is on.
@@ -154,7 +158,9 @@ impl<'a> Packing<'a> {
 
     fn add_up(&mut self, gpu: usize) {
         let slots = self.cluster.slots_of_gpu(gpu);
-        self.loads[gpu] = self.shares[slots.clone()].iter().sum();
+        let shares = &self.shares[slots.clone()];
+        self.loads[gpu] = shares.iter().sum();
+        self.squares[gpu] = shares.iter().map(|&share| i64::from(share).pow(2)).sum();
         self.host_loads[slots].fill(self.loads[gpu]);
     }
 
@@ -176,10 +182,4 @@ pub(super) fn count_replicas(row: &[usize], experts: usize) -> Vec<i32> {
         replicas[expert] += 1;
     }
     replicas
-}
-
-pub(super) fn gpu_loads(cluster: &Cluster, weights: &[i32], row: &[usize]) -> Vec<i32> {
-    let replicas = count_replicas(row, cluster.experts);
-    let share = |&expert: &usize| weights[expert] / replicas[expert];
-    row.chunks_exact(cluster.slots_per_gpu).map(|experts| experts.iter().map(share).sum()).collect()
 }

@@ -2,22 +2,18 @@
 //!
 //! A layer's *par* is the score that EPLB's greedy packing reaches when it may move everything.
 //! A *price* is the least gain that is accepted for moving all of a layer's slots, so at a price of
-//! 0.5, moving 2% of them must gain 0.01. Moves are cheap while the model is below par, and dear
-//! once it is there. All layers compete, as the model's time is the sum of theirs.
+//! 0.5, moving 2% of them must gain 0.01. Moves are cheap while the model is well below par, and
+//! dear once it is near. All layers compete, as the model's time is the sum of theirs.
 
 use super::offers::{Offer, Offers, Score};
 
 /// The price while the model, or one layer, is further below par than is tolerated.
 pub(super) const LOW_PRICE: f64 = 0.01;
-/// The price of the rest of the way to par.
-const MIDDLE_PRICE: f64 = 0.05;
-/// The price beyond par.
+/// The price otherwise.
 const HIGH_PRICE: f64 = 0.7;
 
 /// A mean shortfall up to this is taken for noise.
 const NOISE: f64 = 0.0045;
-/// A mean shortfall above this is a clear change of load, and is made up in full.
-const CLEAR_CHANGE: f64 = 0.015;
 /// The mean shortfall that may remain when moves are dear.
 const MODEL_TOLERANCE: f64 = 0.003;
 /// The shortfall that may remain in one layer.
@@ -31,28 +27,24 @@ pub(super) struct Standing {
     behind: Score,
     /// What one layer counts for in that mean.
     layer_weight: f64,
-    first_shortfall: f64,
+    /// Whether the model was near par from the start.
+    pub is_noise: bool,
 }
 
 impl Standing {
     pub fn new(pars: Vec<Option<Score>>, scores: &[Score]) -> Self {
         let layer_weight = 1.0 / pars.iter().flatten().count().max(1) as f64;
-        let mut standing =
-            Self { pars, behind: Score::both(0.0), layer_weight, first_shortfall: 0.0 };
+        let mut standing = Self { pars, behind: Score::both(0.0), layer_weight, is_noise: false };
         for (layer, &score) in scores.iter().enumerate() {
             standing.change(layer, standing.pars[layer].unwrap_or(score), score);
         }
-        standing.first_shortfall = standing.shortfall();
+        standing.is_noise = standing.shortfall() <= NOISE;
         standing
     }
 
     /// For layers that are judged by [`HIGH_PRICE`] alone.
     pub fn without_pars(layers: usize) -> Self {
         Self::new(vec![None; layers], &[])
-    }
-
-    pub fn is_noise(&self) -> bool {
-        self.first_shortfall <= NOISE
     }
 
     fn shortfall(&self) -> f64 {
@@ -69,10 +61,8 @@ impl Standing {
     fn price(&self, layer: usize, score: Score) -> f64 {
         let lags =
             self.pars[layer].is_some_and(|par| par.balance - score.balance > LAYER_TOLERANCE);
-        if lags || (!self.is_noise() && self.shortfall() > MODEL_TOLERANCE) {
+        if lags || (!self.is_noise && self.shortfall() > MODEL_TOLERANCE) {
             LOW_PRICE
-        } else if self.first_shortfall > CLEAR_CHANGE && self.behind.balance > 0.0 {
-            MIDDLE_PRICE
         } else {
             HIGH_PRICE
         }
@@ -92,10 +82,15 @@ pub(super) fn choose(
     let (mut rates, mut upgrades): (Vec<_>, Vec<_>) =
         layers.iter().map(|offers| best_upgrade(&offers.list, 0, *budget)).unzip();
     loop {
-        let best = rates.iter().copied().fold(0.0, f64::max);
-        let Some(layer) = rates.iter().position(|&rate| rate == best).filter(|_| best > 0.0) else {
+        let (mut layer, mut best) = (0, 0.0);
+        for (at, &rate) in rates.iter().enumerate() {
+            if rate > best {
+                (layer, best) = (at, rate);
+            }
+        }
+        if best == 0.0 {
             return taken;
-        };
+        }
         let offers = &layers[layer].list;
         let (now, next) = (offers[taken[layer]], offers[upgrades[layer]]);
         if best * (slots as f64) < standing.price(layer, now.score) {

@@ -27,7 +27,7 @@ pub(super) fn find(
     };
 
     let mut by_expert = vec![0; cluster.experts];
-    let mut spare = Vec::new();
+    let mut donors = Vec::new();
     for slot in slots {
         let held = row[slot];
         if held == expert {
@@ -36,11 +36,11 @@ pub(super) fn find(
             let grown = weights[held] / (replicas[held] - 1);
             if grown < share {
                 by_expert[held] += change(slot, grown);
-                spare.push((slot, grown));
+                donors.push((slot, grown));
             }
         }
     }
-    let costs = spare.into_iter().filter_map(|(slot, grown)| {
+    let costs = donors.into_iter().filter_map(|(slot, grown)| {
         let elsewhere = by_expert[expert] + by_expert[row[slot]] - change(slot, grown);
         let cost = elsewhere + change(slot, new_share);
         let is_wanted = cost < 0 || f64::from(share) > ratio * f64::from(grown);

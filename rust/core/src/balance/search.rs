@@ -44,7 +44,8 @@ pub(super) fn descend(
         let node = (0..caps.len()).min_by_key(|&node| -excess[node]).filter(|&n| excess[n] > 0);
         let Some(node) = node else { return };
         let (cap, peak) = (caps[node], caps[node] + excess[node]);
-        let Some(gpu) = (node * per_node..).find(|&gpu| packing.loads[gpu] == peak) else { return };
+        let mut gpus = node * per_node..(node + 1) * per_node;
+        let Some(gpu) = gpus.find(|&gpu| packing.loads[gpu] == peak) else { return };
         let aim = if packing.previous.is_some() { Aim::FewMoves { cap } } else { Aim::Level };
         if let Some((a, b)) = finder.find(packing, gpu, aim) {
             packing.swap(a, b);

@@ -5,9 +5,13 @@
 
 use std::array::from_fn;
 
+use fearless_simd::Simd;
+use fearless_simd_macros::simd;
+
 use super::loads::MAX_PATTERNS;
 use super::offers::{Offers, Score};
 use super::packing::Packing;
+use crate::placement::isa::{Isa, with_simd};
 
 /// The sum's peak may rise by this, over the number of swaps that a GPU can choose from. That is
 /// 0.15% with 288 slots on 32 GPUs, and leaves a small layer enough choice.
@@ -16,7 +20,12 @@ const SLACK: f64 = 4.0;
 const SHARE_SCALE: f32 = 512.0;
 
 /// The layouts on the way from `packing`, scored by their balance over all `patterns`.
-pub(super) fn offers(mut packing: Packing<'_>, patterns: &[Vec<i32>]) -> Offers {
+pub(super) fn offers(packing: Packing<'_>, patterns: &[Vec<i32>]) -> Offers {
+    with_simd!(Isa::detect(), simd => search(simd, packing, patterns))
+}
+
+#[simd]
+fn search<S: Simd>(_: S, mut packing: Packing<'_>, patterns: &[Vec<i32>]) -> Offers {
     let cluster = packing.cluster;
     // Swaps for each GPU. When moves cost something, only the first are ever worth it.
     let rounds = if packing.previous.is_some() { 1 } else { 3 };
@@ -52,6 +61,7 @@ pub(super) fn offers(mut packing: Packing<'_>, patterns: &[Vec<i32>]) -> Offers 
 type Lanes = [f32; MAX_PATTERNS];
 
 /// Adds the halves, and then their halves: a fixed order that the compiler can vectorise.
+#[inline(always)]
 fn total(mut lanes: Lanes) -> f32 {
     for half in [8, 4, 2, 1] {
         for at in 0..half {
@@ -72,8 +82,6 @@ struct Table {
     means: Lanes,
     /// What turns these back into loads that can be added.
     roots: Lanes,
-    /// Room for a list of slots.
-    candidates: Vec<usize>,
 }
 
 impl Table {
@@ -94,10 +102,11 @@ impl Table {
         };
         let loads: Vec<_> = shares.chunks_exact(cluster.slots_per_gpu).map(add_up).collect();
         let means = add_up(&loads).map(|sum| sum / cluster.gpus as f32);
-        Self { shares, loads, means, roots, candidates: vec![0; cluster.slots] }
+        Self { shares, loads, means, roots }
     }
 
     /// The sum of the patterns' mean loads over the sum of their peaks.
+    #[inline(always)]
     fn score(&self) -> Score {
         let higher = |peaks: Lanes, loads: &Lanes| {
             from_fn(|at| if loads[at] > peaks[at] { loads[at] } else { peaks[at] })
@@ -108,39 +117,40 @@ impl Table {
     }
 
     /// The squares of what `gpu` has above the mean.
+    #[inline(always)]
     fn overload(&self, gpu: usize) -> f32 {
         let above: Lanes = from_fn(|at| (self.loads[gpu][at] - self.means[at]).max(0.0));
         total(above.map(|above| above * above))
     }
 
     /// The swap that most lowers the squares, and keeps both GPUs' summed loads within `ceiling`.
-    fn best_swap(
-        &mut self,
-        packing: &Packing<'_>,
-        gpu: usize,
-        ceiling: i32,
-    ) -> Option<(usize, usize)> {
+    #[inline(always)]
+    fn best_swap(&self, packing: &Packing<'_>, gpu: usize, ceiling: i32) -> Option<(usize, usize)> {
         let (near, here) = (packing.slots_near(gpu), self.loads[gpu]);
         let mut best = (0.0, None);
         for a in packing.cluster.slots_of_gpu(gpu) {
-            // Few slots pass, at random, so they are listed without a branch.
             let (share, load) = (packing.shares[a], packing.loads[gpu]);
-            let others = packing.shares[near.clone()].iter().zip(&packing.host_loads[near.clone()]);
-            let mut count = 0;
-            for (b, (other_share, other_load)) in near.clone().zip(others) {
-                let shift = share - other_share;
-                self.candidates[count] = b;
-                count += usize::from((load - shift).max(other_load + shift) <= ceiling);
-            }
-            for &b in &self.candidates[..count] {
-                let (own, other) = (&self.shares[a], &self.shares[b]);
-                let there = &self.loads[packing.gpu_of(b)];
-                let gain = total(from_fn(|at| {
-                    let shift = own[at] - other[at];
-                    shift * (here[at] - there[at] - shift)
-                }));
-                if gain > best.0 && packing.may_swap(a, b) {
-                    best = (gain, Some((a, b)));
+            for start in near.clone().step_by(32) {
+                // Few slots pass, at random, so they are marked in a mask without a branch.
+                let slots = start..near.end.min(start + 32);
+                let others = packing.shares[slots.clone()].iter().zip(&packing.host_loads[slots]);
+                let mut mask = 0_u32;
+                for (bit, (other_share, other_load)) in (0_u32..).zip(others) {
+                    let shift = share - other_share;
+                    mask |= u32::from((load - shift).max(other_load + shift) <= ceiling) << bit;
+                }
+                while mask != 0 {
+                    let b = start + mask.trailing_zeros() as usize;
+                    mask &= mask - 1;
+                    let (own, other) = (&self.shares[a], &self.shares[b]);
+                    let there = &self.loads[packing.gpu_of(b)];
+                    let gain = total(from_fn(|at| {
+                        let shift = own[at] - other[at];
+                        shift * (here[at] - there[at] - shift)
+                    }));
+                    if gain > best.0 && packing.may_swap(a, b) {
+                        best = (gain, Some((a, b)));
+                    }
                 }
             }
         }

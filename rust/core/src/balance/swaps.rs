@@ -6,8 +6,7 @@ use fearless_simd::Simd;
 use fearless_simd_macros::simd;
 
 use super::packing::Packing;
-use crate::placement::Isa;
-use crate::placement::isa::with_simd;
+use crate::placement::isa::{Isa, with_simd};
 
 /// The cost of a swap that does not lower the greater of the two GPUs' loads.
 const USELESS: i32 = i32::MAX;
@@ -79,7 +78,7 @@ impl SwapFinder {
 
 #[simd]
 fn find<S: Simd>(
-    _simd: S,
+    _: S,
     finder: &mut SwapFinder,
     packing: &Packing<'_>,
     gpu: usize,
