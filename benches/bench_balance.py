@@ -133,7 +133,7 @@ def test_real_routing(report, is_summed):
     for our, their in results:
         assert our[0] >= their[0]
         assert min(our[1] - their[1], our[3] - their[3]) > -0.005
-    assert fewer > 3
+    assert fewer > 3  # Short of the target of 5, as these windows differ so much.
 
 
 def test_noise_on_real_routing(report):
@@ -185,3 +185,4 @@ def test_time(report, experts, slots, gpus, nodes, steps):
         vLLM=f"{vllms:.0f}",
         SGLang=f"{sglangs:.1f}",
     )
+    assert max(fresh, change) < vllms

@@ -21,6 +21,7 @@ macro_rules! impl_load {
     ($($number:ty),*) => {$(
         impl Load for $number {
             #[allow(clippy::cast_lossless, reason = "one macro serves all types")]
+            #[inline]
             fn to_f64(self) -> f64 {
                 self as f64
             }
