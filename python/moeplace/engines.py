@@ -1,8 +1,8 @@
 """Which of the engines that moeplace runs itself takes a model."""
 
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
-from moeplace import ModelProfile
+from moeplace import ModelProfile, _native
 
 Engine = Literal["llama", "mlx", "transformers"]
 ENGINES: tuple[Engine, ...] = get_args(Engine)
@@ -12,6 +12,4 @@ UNLIMITED = 2**60
 
 def engine_for(profile: ModelProfile) -> Engine:
     """The engine that a model's files choose."""
-    if profile.storage == "gguf":
-        return "llama"
-    return "mlx" if profile.is_for_mlx else "transformers"
+    return cast(Engine, _native.default_engine(profile).removesuffix(".cpp"))

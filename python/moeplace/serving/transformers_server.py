@@ -4,6 +4,7 @@ It loads the model in a process that it spawns, to which it sends the classes be
 """
 
 import os
+import re
 import signal
 import sys
 from typing import Any
@@ -112,4 +113,4 @@ def main() -> None:
         app(prog_name="transformers serve", standalone_mode=False)
     except Exception as error:
         cause = error.format_message() if hasattr(error, "format_message") else str(error)
-        fail(cause.removeprefix("ValueError: ") or error)
+        fail(re.sub(r"^(Value|Plan|Checkpoint)Error: ", "", cause) or error)
