@@ -11,6 +11,7 @@ unexport CONDA_PREFIX
 CONDA_LLAMA := $(abspath target/llama-9222)
 ENGINES := $(abspath target/engines)
 AUDIT := $(abspath target/audit)
+WHEELS := $(abspath target/third-party)
 MKDOCS := $(abspath target/mkdocs)
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 # The folders of the llama.cpp builds to test, with colons between them. `make bench` times the first.
@@ -19,7 +20,7 @@ export MOEPLACE_LLAMA_BUILDS ?= $(CONDA_LLAMA)/bin
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
 .PHONY: build demo test test-hf test-llama test-mlx test-serve test-all test-engines soak
-.PHONY: gpu-check bench lint format audit docs
+.PHONY: test-package llama-programs llama-wheel gpu-check bench lint format audit docs
 
 build: $(VENV)/.built
 
@@ -51,6 +52,9 @@ test-all: test test-hf test-llama test-mlx test-serve
 # vLLM pins its own torch and transformers, so this has an environment of its own, of 7 GB.
 test-engines: build $(ENGINES)/.installed
 	PYTHONPATH=python "$(ENGINES)/bin/pytest" -W ignore tests/engines
+
+test-package: $(CONDA_LLAMA)/bin/llama-server | build
+	.ci/test-package "$(BIN)/maturin" "$(CONDA_LLAMA)/bin/llama-bench"
 
 # `test-serve` soaks only llama-server.
 soak: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
@@ -101,8 +105,18 @@ $(VENV)/.mlx $(VENV)/.serve: $(VENV)/.%: $(VENV)/.built
 	"$(BIN)/maturin" develop --quiet --release --extras $*
 	touch $@
 
-$(VENV)/.llama: pyproject.toml | $(VENV)/.built
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF "$(BIN)/pip" install llama-cpp-python==0.3.38
+llama-programs: $(CONDA_LLAMA)/bin/llama-server
+
+llama-wheel: $(WHEELS)/.llama
+
+$(WHEELS)/.llama:
+	$(PYTHON) -m venv "$(WHEELS)/env"
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(LLAMA_CMAKE_ARGS)" "$(WHEELS)/env/bin/pip" wheel --no-cache-dir --no-deps \
+		--wheel-dir "$(WHEELS)" llama-cpp-python==0.3.38
+	touch $@
+
+$(VENV)/.llama: $(WHEELS)/.llama | $(VENV)/.built
+	"$(BIN)/pip" install "$(WHEELS)"/llama_cpp_python-*.whl
 	touch $@
 
 $(CONDA_LLAMA)/bin/llama-server:
