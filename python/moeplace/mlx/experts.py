@@ -20,11 +20,12 @@ class CachedExperts(nn.Module):  # type: ignore[name-defined,misc]
         layer: int,
         arithmetic: Arithmetic,
         labeller: Labeller,
-        looks_ahead: bool,
+        takes_hidden: bool,
+        look_ahead: bool,
     ) -> None:
         super().__init__()
         self._cache, self._layer, self._arithmetic = cache, layer, arithmetic
-        self._labeller, self._looks_ahead = labeller, looks_ahead
+        self._labeller, self._takes_hidden, self._look_ahead = labeller, takes_hidden, look_ahead
         self._num_experts = cache.checkpoint.profile.num_experts
         self.eval()
 
@@ -36,15 +37,19 @@ class CachedExperts(nn.Module):  # type: ignore[name-defined,misc]
             )
         x = mx.broadcast_to(x, (*indices.shape[:-1], x.shape[-1])).reshape(-1, x.shape[-1])
         requests, prefill = self._labeller.labels(len(x))
-        hidden = x.astype(mx.float32) if self._looks_ahead and not prefill.any() else None
+        hidden = x.astype(mx.float32) if self._takes_hidden and not prefill.any() else None
         mx.eval(indices, hidden)
         is_grouped = self._arithmetic.needs.is_grouped(indices.size, self._num_experts)
         routing = np.array(indices).reshape(len(x), -1)
 
         def serve() -> Iterable[Ready]:
-            guide = None if hidden is None else np.asarray(hidden)
             return self._cache.serve(
-                self._layer, routing, prefill=prefill, requests=requests, hidden=guide
+                self._layer,
+                routing,
+                prefill=prefill,
+                requests=requests,
+                hidden=None if hidden is None else np.asarray(hidden),
+                look_ahead=self._look_ahead,
             )
 
         return self._arithmetic.compute(x, serve, is_grouped).reshape(*indices.shape, -1)

@@ -87,8 +87,9 @@ def load(
     ):
         weights = slots.weights(layer, found)
         arithmetic = Arithmetic(module, weights, needs, max_copied)
-        looks_ahead = look_ahead and _has_routers_input(slots.cache, layer, arithmetic.width)
-        cached.append((path, CachedExperts(slots.cache, layer, arithmetic, labeller, looks_ahead)))
+        takes_hidden = _takes_hidden(slots.cache, layer, arithmetic.width)
+        experts = CachedExperts(slots.cache, layer, arithmetic, labeller, takes_hidden, look_ahead)
+        cached.append((path, experts))
     model.update_modules(tree_unflatten(cached))
     _adopt(model, Additions(slots.cache, labeller))
     return (model, tokenizer, config) if return_config else (model, tokenizer)
@@ -158,16 +159,15 @@ def _divide(
     return min(room - max_copied * copy_bytes, enough), max_copied
 
 
-def _has_routers_input(cache: ExpertCache, layer: int, width: int) -> bool:
-    """It is not so if the router is quantised, or the experts work in a narrower space than it."""
-    if layer + 1 == len(cache.checkpoint.profile.moe_layers):
-        return False
+def _takes_hidden(cache: ExpertCache, layer: int, width: int) -> bool:
+    """The cache refuses the experts' input if they work in a narrower space than the router."""
     try:
-        return len(cache.likely(layer + 1, [[1.0] * width])) > 0
+        cache.likely(layer, [[1.0] * width])
     except moeplace.CheckpointError:
         raise
     except ValueError:
         return False
+    return True
 
 
 def _adopt(model: Any, added: Additions) -> None:
