@@ -19,7 +19,7 @@ from replay_model import FIRST_TOKEN
 
 pytest.importorskip("llama_cpp")
 
-WARMUP_TOKENS = 128
+WARMUP_TOKENS = 64
 
 
 def decode_seconds(llm, prompt, tokens):
@@ -33,14 +33,15 @@ def decode_seconds(llm, prompt, tokens):
 def granite_rate(llm):
     chat = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n"
     chat += "<|start_of_role|>assistant<|end_of_role|>"
-    prompts = [llm.tokenize(chat.format(text).encode(), special=True) for text in QUESTIONS]
-    _, *seconds = (decode_seconds(llm, prompt, 64) for prompt in prompts)
-    return 64 * len(seconds) / sum(seconds)
+    prompts = [llm.tokenize(chat.format(text).encode(), special=True) for text in QUESTIONS[:4]]
+    _, *seconds = (decode_seconds(llm, prompt, 48) for prompt in prompts)
+    return 48 * len(seconds) / sum(seconds)
 
 
 def replay_rate(llm):
-    decode_seconds(llm, [FIRST_TOKEN], WARMUP_TOKENS)
-    return 128 / decode_seconds(llm, [FIRST_TOKEN + WARMUP_TOKENS], 128)
+    # A prompt fills the cache faster than decoding would.
+    prompt = list(range(FIRST_TOKEN, FIRST_TOKEN + WARMUP_TOKENS))
+    return 48 / decode_seconds(llm, prompt, 48)
 
 
 @pytest.mark.parametrize("name", ["granite", "replay"])

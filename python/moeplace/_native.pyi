@@ -11,11 +11,14 @@ from typing_extensions import disjoint_base
 
 __all__ = [
     "INSTRUCTION_SET",
+    "SGLANG_BOOTSTRAP_PORT",
+    "SMALL_FILES",
     "AutomaticPlannerPolicy",
     "CacheStats",
     "Checkpoint",
     "CheckpointError",
     "Counters",
+    "DenseModelError",
     "ExpertCache",
     "ExpertCacheStats",
     "ExpertLayout",
@@ -40,16 +43,24 @@ __all__ = [
     "checked_plan",
     "checked_run_record",
     "choose_files",
+    "decode_text",
+    "default_engine",
+    "engine_name",
     "format_size",
     "format_size_argument",
     "header_is_incomplete",
+    "indexed_shards",
     "interleave",
     "known_columns",
+    "launch_args",
+    "launch_command",
     "make_plan",
     "place_experts",
     "place_step",
     "place_waves",
+    "planned_caches",
     "planned_slots",
+    "planned_speed",
     "prefetch_experts",
     "profile_from_headers",
     "read_table",
@@ -68,32 +79,52 @@ INSTRUCTION_SET: str
 
 class _WireEnum(StrEnum):  # type: ignore[misc]  # It has no members of its own.
     @classmethod
-    def from_str(cls, name: str, /) -> Self: ...
+    def from_str(cls, name: str, /) -> Self:
+        """The member with this name, in any letter case."""
+
     @classmethod
-    def from_json(cls, text: str | bytes, /) -> Self: ...
-    def to_json(self) -> str: ...
+    def from_json(cls, text: str | bytes, /) -> Self:
+        """The reverse of `to_json`."""
+
+    def to_json(self) -> str:
+        """The member's value, as a JSON string."""
 
 class RuntimeType(_WireEnum):
+    """The engine that serves a model."""
+
     Sglang = "sglang"
     Vllm = "vllm"
     Trtllm = "trtllm"
     External = "external"
     @classmethod
-    def default(cls) -> Self: ...
+    def default(cls) -> Self:
+        """The default member."""
 
 class WorkerType(_WireEnum):
+    """A worker's role in disaggregated serving: prefill, decode, or both."""
+
     Regular = "regular"
     Prefill = "prefill"
     Decode = "decode"
     @classmethod
-    def default(cls) -> Self: ...
+    def default(cls) -> Self:
+        """The default member."""
 
 class MoEExecMode(_WireEnum):
+    """Whether a call may change which experts are resident."""
+
     Reuse = "reuse"
     Refresh = "refresh"
 
 @final
 class AutomaticPlannerPolicy:
+    """Settings for `moeplace.plan`: how it turns free memory into budgets, and divides those
+    budgets.
+
+    Every argument is a keyword, and is described by the property of the same name. A value out of
+    range raises `ValueError`. A policy is immutable, hashable and picklable.
+    """
+
     def __new__(
         cls,
         *,
@@ -107,29 +138,69 @@ class AutomaticPlannerPolicy:
         minimum_feedback_tokens: int = 1,
     ) -> Self: ...
     @property
-    def device_memory_fallback_bytes(self) -> int: ...
+    def device_memory_fallback_bytes(self) -> int:
+        """The GPU's budget when its free memory is unknown. 4 GiB by default."""
+
     @property
-    def host_memory_fallback_bytes(self) -> int: ...
+    def host_memory_fallback_bytes(self) -> int:
+        """The host's budget when its free memory is unknown. 16 GiB by default."""
+
     @property
-    def memory_headroom_percent(self) -> int: ...
+    def memory_headroom_percent(self) -> int:
+        """The percentage of free memory that a plan leaves unused, for the engine and its
+        activations. From 0 to 99; 30 by default.
+        """
+
     @property
-    def expert_cache_share_percent(self) -> int: ...
+    def expert_cache_share_percent(self) -> int:
+        """The percentage of a budget that goes to routed experts when they do not get all spare
+        memory: when layers are streamed, or with `fill_spare=False`. From 1 to 99; 40 by default.
+        """
+
     @property
-    def device_layer_window(self) -> int: ...
+    def device_layer_window(self) -> int:
+        """How many layers' non-expert weights are held at once when layers are streamed. 1 by
+        default.
+        """
+
     @property
-    def max_cached_shards(self) -> int: ...
+    def max_cached_shards(self) -> int:
+        """How many of the checkpoint's files stay open between reads. 4 by default."""
+
     @property
-    def embedded_mtp_draft_tokens(self) -> int: ...
+    def embedded_mtp_draft_tokens(self) -> int:
+        """The most tokens to draft in speculative decoding with the model's multi-token prediction
+        (MTP) layers. 3 by default; 0 leaves those layers unloaded.
+        """
+
     @property
-    def minimum_feedback_tokens(self) -> int: ...
-    def replace(self, **changes: int) -> Self: ...
+    def minimum_feedback_tokens(self) -> int:
+        """How many tokens an earlier run must have generated for the planner to use its speed. 1 by
+        default.
+        """
+
+    def replace(self, **changes: int) -> Self:
+        """Returns a copy with the given fields changed."""
+
     def __replace__(self, **changes: int) -> Self: ...
-    def to_json(self) -> str: ...
+    def to_json(self) -> str:
+        """Returns every field, as a JSON object."""
+
     @staticmethod
-    def from_json(text: str | bytes) -> AutomaticPlannerPolicy: ...
+    def from_json(text: str | bytes) -> AutomaticPlannerPolicy:
+        """Reads a policy from a JSON object. Missing fields take their defaults; an unknown one
+        gives a warning.
+        """
 
 @final
 class ExpertPool:
+    """Slots in fast memory for a model's experts, and the policy that fills them.
+
+    Give either `slots`, which all layers share, or `slots_per_layer` (an int, or one per layer),
+    whose slot ids are local to the layer. `initial` and `pinned` are bool `[layers, experts]`; copy
+    `residents()` into your buffer before the first call.
+    """
+
     def __new__(
         cls,
         num_layers: int,
@@ -146,106 +217,211 @@ class ExpertPool:
         pinned: ArrayLike | None = None,
     ) -> Self: ...
     @property
-    def num_layers(self) -> int: ...
+    def num_layers(self) -> int:
+        """Layers that have routed experts."""
+
     @property
-    def num_experts(self) -> int: ...
+    def num_experts(self) -> int:
+        """Routed experts in each layer."""
+
     @property
-    def slots(self) -> int | None: ...
+    def slots(self) -> int | None:
+        """How many slots all layers share, or None if each has its own."""
+
     @property
-    def slots_per_layer(self) -> list[int] | None: ...
+    def slots_per_layer(self) -> list[int] | None:
+        """A list of each layer's number of slots, or None if they share them."""
+
     @property
-    def policy(self) -> str: ...
-    def residents(self) -> NDArray[np.int32]: ...
-    def slot_map(self) -> NDArray[np.int32]: ...
-    def cancel(self, placement: Placement) -> None: ...
-    def clear(self) -> None: ...
+    def policy(self) -> str:
+        """The policy's name."""
+
+    def residents(self) -> NDArray[np.int32]:
+        """The resident experts: int32 rows (layer, expert, slot), in (layer, expert) order."""
+
+    def slot_map(self) -> NDArray[np.int32]:
+        """Each expert's slot: int32 `[layers, experts]`, with -1 where it has none. After
+        `place_waves`, it is as the last wave leaves it.
+        """
+
+    def cancel(self, placement: Placement) -> None:
+        """Says that a placement's copies did not finish: the slots of its loads become empty,
+        unless they were loaded again since. A wave takes the waves after it along: run none of
+        them.
+        """
+
+    def clear(self) -> None:
+        """Empties every slot. The policy keeps what it learned."""
+
     def resize(
         self, *, slots: int | None = None, slots_per_layer: _PerLayer | None = None
-    ) -> NDArray[np.int32]: ...
-    def save(self, path: _Path) -> None: ...
+    ) -> NDArray[np.int32]:
+        """Drops slots from the top, or adds some. Give the keyword that the pool was made with.
+        Returns the evicted rows (layer, expert, slot). The policy keeps what it learned.
+        """
+
+    def save(self, path: _Path) -> None:
+        """Writes the settings, residents, counters and recent routing to `path`, atomically."""
+
     @staticmethod
-    def load(path: _Path) -> ExpertPool: ...
-    def to_bytes(self) -> bytes: ...
+    def load(path: _Path) -> ExpertPool:
+        """Reads a saved pool. Its experts are not in your buffer yet: copy `residents()` first."""
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
+
     @staticmethod
-    def from_bytes(data: bytes) -> ExpertPool: ...
-    def restart_schedule(self) -> None: ...
-    def stats(self) -> PoolStats: ...
+    def from_bytes(data: bytes) -> ExpertPool:
+        """Like `load`, from the result of `to_bytes`."""
+
+    def restart_schedule(self) -> None:
+        """Makes each layer's next decode call a refresh, as when a new diffusion block starts."""
+
+    def stats(self) -> PoolStats:
+        """A frozen snapshot of the counters."""
 
 @final
 class Placement:
+    """The answer to one call. Copy `loads`, then compute from `slots`, and handle `unplaced`."""
+
     @property
-    def slots(self) -> NDArray[np.int32]: ...
+    def slots(self) -> NDArray[np.int32]:
+        """int32, shaped like the routing: the slot to read, or -1."""
+
     @property
-    def loads(self) -> NDArray[np.int32]: ...
+    def loads(self) -> NDArray[np.int32]:
+        """int32 `[n, 3]`, rows (layer, expert, slot), most urgent first: copy these before
+        computing.
+        """
+
     @property
-    def evicted(self) -> NDArray[np.int32]: ...
+    def evicted(self) -> NDArray[np.int32]:
+        """int32 `[m, 3]`, rows (layer, expert, slot): the experts that lost their slots."""
+
     @property
-    def unplaced(self) -> NDArray[np.int32]: ...
+    def unplaced(self) -> NDArray[np.int32]:
+        """int32 `[u]`: routed experts left without a slot. Their `slots` are -1, and `buffer[-1]`
+        would read the wrong expert.
+        """
+
     @property
-    def hits(self) -> int: ...
+    def hits(self) -> int:
+        """How many routed experts had a slot before the call, and keep it."""
+
     @property
-    def mode(self) -> MoEExecMode: ...
+    def mode(self) -> MoEExecMode:
+        """Whether the call was free to move experts."""
 
 @disjoint_base
 class Counters:
+    """Totals over some of a pool's calls."""
+
     @property
-    def calls(self) -> int: ...
+    def calls(self) -> int:
+        """Calls, without prefetches. All waves of a call are one; a step is one for each layer."""
+
     @property
-    def refreshes(self) -> int: ...
+    def refreshes(self) -> int:
+        """Calls that were free to move experts."""
+
     @property
-    def hits(self) -> int: ...
+    def hits(self) -> int:
+        """Routed experts that had a slot and kept it."""
+
     @property
-    def loads(self) -> int: ...
+    def loads(self) -> int:
+        """Routed experts that were loaded."""
+
     @property
-    def unplaced(self) -> int: ...
+    def unplaced(self) -> int:
+        """Routed experts left without a slot."""
+
     @property
-    def evictions(self) -> int: ...
+    def evictions(self) -> int:
+        """Experts that lost their slots, counted in the layer that took them."""
+
     @property
-    def prefetch_loads(self) -> int: ...
+    def prefetch_loads(self) -> int:
+        """Experts loaded by a prefetch. These are not in `loads`."""
+
     @property
-    def prefetch_hits(self) -> int: ...
-    def to_dict(self) -> dict[str, Any]: ...
+    def prefetch_hits(self) -> int:
+        """Prefetched experts that were routed before they were evicted."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The counters by name."""
 
 @final
 class PoolStats(Counters):
+    """A snapshot of a pool's counters: over all calls, and the same for prefills and for each
+    layer.
+    """
+
     @property
-    def prefill(self) -> Counters: ...
+    def prefill(self) -> Counters:
+        """The part of the totals that comes from prefill calls."""
+
     @property
-    def layers(self) -> tuple[Counters, ...]: ...
+    def layers(self) -> tuple[Counters, ...]:
+        """The totals of each layer."""
 
 @final
 class SimulationResult:
+    """The result of replaying a trace: counts after the warm-up, summed over layers.
+
+    The `prompt` fields count steps with no decode token; all other fields count decode steps. A
+    miss is an expert that was loaded or left unplaced.
+    """
+
     @property
-    def tokens(self) -> int: ...
+    def tokens(self) -> int:
+        """The number of decode tokens."""
+
     @property
-    def hits(self) -> int: ...
+    def hits(self) -> int:
+        """Routed experts that were already in a slot."""
+
     @property
-    def loads(self) -> int: ...
+    def loads(self) -> int:
+        """Routed experts that were loaded."""
+
     @property
-    def unplaced(self) -> int: ...
+    def unplaced(self) -> int:
+        """Routed experts left without a slot."""
+
     @property
-    def loads_per_token(self) -> float: ...
+    def loads_per_token(self) -> float:
+        """Loads per decode token."""
+
     @property
-    def misses_per_token(self) -> float: ...
+    def misses_per_token(self) -> float:
+        """Loads and unplaced experts per decode token. This is the figure to compare
+        policies by.
+        """
+
     @property
-    def hit_rate(self) -> float: ...
+    def hit_rate(self) -> float:
+        """The fraction of routed experts that were hits."""
+
     @property
-    def stall_free_tokens(self) -> float: ...
+    def stall_free_tokens(self) -> float:
+        """The fraction of decode tokens whose step had only hits."""
+
     @property
     def cold_loads(self) -> int:
         """Loads into slots that were still empty: the cost of starting cold."""
     @property
     def steps(self) -> int:
-        """Decode steps."""
+        """The number of decode steps."""
     @property
     def median_step_misses(self) -> int:
-        """Half of the decode steps had at most this many misses."""
+        """The median number of misses in a decode step."""
     @property
     def p99_step_misses(self) -> int:
-        """99% of the decode steps had at most this many misses."""
+        """The 99th percentile of the number of misses in a decode step."""
     @property
     def prompts(self) -> int:
-        """Prompts that ran in steps with no decode token."""
+        """The number of prompts that ran in steps with no decode token."""
     @property
     def prompt_tokens(self) -> int:
         """The tokens of the steps with no decode token."""
@@ -254,13 +430,33 @@ class SimulationResult:
         """The misses of the steps with no decode token."""
     @property
     def _lower_misses(self) -> int: ...
-    def to_dict(self) -> dict[str, float]: ...
+    def to_dict(self) -> dict[str, float]:
+        """Returns a dict of `tokens`, `hits`, `loads`, `unplaced`, `loads_per_token`,
+        `misses_per_token`, `hit_rate` and `stall_free_tokens`.
+        """
 
-class CheckpointError(ValueError): ...
-class DenseModelError(CheckpointError): ...
+class CheckpointError(ValueError):
+    """A file of a checkpoint cannot be used."""
+
+class DenseModelError(CheckpointError):
+    """The checkpoint is valid, but its model has no routed experts."""
 
 @final
 class Checkpoint:
+    """Reads a model's experts directly from its safetensors or GGUF files. Opening reads only
+    headers.
+
+    `path` is a folder, an index file, any one of the model's files, or the id of a model on the
+    Hugging Face Hub, which is downloaded. `max_cached_shards` is how many files stay open between
+    calls. `top_k`, the number of experts that a token uses, is needed only for weights with no
+    `config.json` beside them. `part_order` names the parts (see `expert_layout`) to put first in a
+    slot; the others follow in order of name.
+
+    In every method, `layer` is an index into `profile.moe_layers`, so dense layers are not counted.
+    Raises `CheckpointError` if the files cannot be read, and `DenseModelError` if the model has no
+    routed experts.
+    """
+
     def __new__(
         cls,
         path: _Path,
@@ -270,124 +466,299 @@ class Checkpoint:
         part_order: Sequence[str] = (),
     ) -> Self: ...
     @property
-    def profile(self) -> ModelProfile: ...
+    def profile(self) -> ModelProfile:
+        """The model's layers, experts and sizes."""
+
     @property
-    def cache(self) -> ShardCache: ...
+    def cache(self) -> ShardCache:
+        """The LRU cache of open shards."""
+
     @property
-    def shards(self) -> list[Path]: ...
-    def tensor_names(self) -> list[str]: ...
-    def tensor(self, name: str) -> NDArray[Any]: ...
+    def shards(self) -> list[Path]:
+        """The paths of the files that hold the tensors."""
+
+    def tensor_names(self) -> list[str]:
+        """Returns the names of all tensors, sorted."""
+
+    def tensor(self, name: str) -> NDArray[Any]:
+        """Returns the tensor called `name` as a read-only numpy view of the mapped file, without a
+        copy. Raises `KeyError` if there is none.
+        """
+
     @overload
     def read_tensor(
         self, name: str, out: ArrayLike, *, direct: bool = False, wait: Literal[False]
-    ) -> PendingRead: ...
+    ) -> PendingRead:
+        """Copies the bytes of the tensor called `name` into `out`, a writable uint8 array
+        `[nbytes]`.
+
+        Unlike copying from a view, this leaves no page of the file in the process's resident
+        memory. `direct` and `wait` are as for `read_into`.
+        """
+
     @overload
     def read_tensor(
         self, name: str, out: ArrayLike, *, direct: bool = False, wait: bool = True
-    ) -> PendingRead | None: ...
-    def expert(self, layer: int, expert: int) -> dict[str, NDArray[Any]]: ...
-    def fetch(self, layer: int, routing: ArrayLike) -> dict[int, dict[str, NDArray[Any]]]: ...
-    def direct_leads(self) -> NDArray[np.int32]: ...
-    def expert_layout(self, layer: int) -> list[ExpertPart]: ...
+    ) -> PendingRead | None:
+        """Copies the bytes of the tensor called `name` into `out`, a writable uint8 array
+        `[nbytes]`.
+
+        Unlike copying from a view, this leaves no page of the file in the process's resident
+        memory. `direct` and `wait` are as for `read_into`.
+        """
+
+    def expert(self, layer: int, expert: int) -> dict[str, NDArray[Any]]:
+        """Returns read-only views of the parts of one `expert` of an MoE `layer`, as a dict by the
+        tensors' names on disk.
+        """
+
+    def fetch(self, layer: int, routing: ArrayLike) -> dict[int, dict[str, NDArray[Any]]]:
+        """Returns a dict from each distinct expert id in `routing` to what `expert` returns for it.
+
+        `routing` holds the experts that one MoE `layer` chose for some tokens. Files that are
+        already open are used first.
+        """
+
+    def direct_leads(self) -> NDArray[np.int32]:
+        """Returns the best alignment of each expert's slot for direct I/O, as int32 `[layers,
+        experts]`.
+
+        If a slot starts this many bytes into a 4,096-byte page, a read with `direct=True` goes
+        straight into it, without an extra copy.
+        """
+
+    def expert_layout(self, layer: int) -> list[ExpertPart]:
+        """Returns the parts (weights, scales and biases) of an expert of this MoE `layer`, each
+        with the offset in a slot at which `read_into` puts it.
+        """
+
     @overload
     def read_into(
         self, loads: ArrayLike, out: ArrayLike, *, wait: Literal[False], direct: bool = False
-    ) -> PendingRead: ...
+    ) -> PendingRead:
+        """Copies experts into slots. `loads` has rows of (layer, expert, slot), and `out` is a
+        writable uint8 array `[slots, slot_bytes]`.
+
+        With `wait=False` it returns a `PendingRead` at once; do not touch those slots until its
+        `wait()` has returned. With `direct=True` it bypasses the page cache, where the system can.
+        After an error, any of the slots may be partly written, so cancel the placement that `loads`
+        came from.
+        """
+
     @overload
     def read_into(
         self, loads: ArrayLike, out: ArrayLike, *, wait: bool = True, direct: bool = False
-    ) -> PendingRead | None: ...
+    ) -> PendingRead | None:
+        """Copies experts into slots. `loads` has rows of (layer, expert, slot), and `out` is a
+        writable uint8 array `[slots, slot_bytes]`.
+
+        With `wait=False` it returns a `PendingRead` at once; do not touch those slots until its
+        `wait()` has returned. With `direct=True` it bypasses the page cache, where the system can.
+        After an error, any of the slots may be partly written, so cancel the placement that `loads`
+        came from.
+        """
 
 @final
 class PendingRead:
-    def wait(self) -> None: ...
-    def done(self) -> bool: ...
+    """A background read, which `Checkpoint.read_into` and `read_tensor` return with `wait=False`.
+
+    It keeps the target buffer alive, and dropping it waits for the read.
+    """
+
+    def wait(self) -> None:
+        """Waits until all writes have stopped, then raises the read's error, if it had one."""
+
+    def done(self) -> bool:
+        """Whether all writes have stopped, so that `wait` would return or raise at once."""
 
 @final
 class ModelProfile:
+    """A model's layers and their sizes in bytes: what the planner needs to know about it.
+
+    Get one from `ModelProfile.load` or `Checkpoint.profile`. Equality ignores `name`.
+    """
+
     @property
-    def moe_layers(self) -> list[int]: ...
+    def moe_layers(self) -> list[int]:
+        """The model's own index of each layer that has routed experts. Multi-token prediction (MTP)
+        layers are not included.
+        """
+
     @property
-    def num_experts(self) -> int: ...
+    def num_experts(self) -> int:
+        """The number of routed experts in each MoE layer."""
+
     @property
-    def top_k(self) -> int: ...
+    def top_k(self) -> int:
+        """The number of experts that a token is routed to in each MoE layer."""
+
     @property
-    def num_layers(self) -> int: ...
+    def num_layers(self) -> int:
+        """The number of layers, dense ones included. Multi-token prediction layers are
+        not counted.
+        """
+
     @property
-    def mtp_layers(self) -> int: ...
+    def mtp_layers(self) -> int:
+        """The number of multi-token prediction (MTP) layers, which speculative decoding uses."""
+
     @property
-    def total_bytes(self) -> int: ...
+    def total_bytes(self) -> int:
+        """The size of all tensors."""
+
     @property
-    def expert_bytes(self) -> list[int]: ...
+    def expert_bytes(self) -> list[int]:
+        """For each MoE layer, the size of one expert, with its scales and biases."""
+
     @property
-    def slot_bytes(self) -> int: ...
+    def slot_bytes(self) -> int:
+        """The size of a slot: enough for the largest expert, with its parts aligned."""
+
     @property
-    def layer_bytes(self) -> list[int]: ...
+    def layer_bytes(self) -> list[int]:
+        """For each of the `num_layers`, its size without its routed experts."""
+
     @property
-    def mtp_bytes(self) -> int: ...
+    def mtp_bytes(self) -> int:
+        """The size of all multi-token prediction (MTP) tensors, their experts included."""
+
     @property
-    def max_context_tokens(self) -> int | None: ...
+    def max_context_tokens(self) -> int | None:
+        """The model's maximum context length in tokens, or `None` if it is unknown."""
+
     @property
-    def estimated(self) -> bool: ...
+    def estimated(self) -> bool:
+        """Whether the sizes come from a configuration, rather than from the tensors' headers."""
+
     @property
-    def storage(self) -> Literal["numbered", "stacked", "gguf"]: ...
+    def storage(self) -> Literal["numbered", "stacked", "gguf"]:
+        """How the experts are stored: "numbered" (safetensors, with tensors for each expert),
+        "stacked" (safetensors, with a layer's experts in one tensor) or "gguf".
+        """
+
     @property
-    def quantization(self) -> str | None: ...
+    def quantization(self) -> str | None:
+        """The format of a quantised safetensors model's experts, such as "fp8" or "mlx". `None` for
+        GGUF, and for a model that is not quantised.
+        """
+
     @property
     def is_for_mlx(self) -> bool:
         """Whether it was quantised or converted for MLX, so that no other engine can load it."""
     @property
-    def identity_experts(self) -> int: ...
+    def identity_experts(self) -> int:
+        """The number of experts that only return their input, and so need no slot. Their ids follow
+        those of the real experts.
+        """
+
     @property
-    def warnings(self) -> list[str]: ...
+    def warnings(self) -> list[str]:
+        """Messages that say why these sizes may be wrong. Usually empty."""
+
     @property
-    def name(self) -> str | None: ...
+    def name(self) -> str | None:
+        """The model's path, or its id on the Hub; `None` if it came from a configuration alone."""
+
     @staticmethod
-    def load(source: _Path) -> ModelProfile: ...
-    def to_dict(self) -> dict[str, Any]: ...
+    def load(source: _Path) -> ModelProfile:
+        """Returns the profile of a model, without reading its weights.
+
+        `source` is the path of a checkpoint, the id of a model on the Hugging Face Hub, or the path
+        of a `config.json` alone, from which the sizes are estimated.
+        """
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns every field by name, as values that JSON can hold."""
+
     @staticmethod
-    def from_dict(fields: dict[str, Any]) -> ModelProfile: ...
-    def replace(self, **changes: Any) -> ModelProfile: ...
+    def from_dict(fields: dict[str, Any]) -> ModelProfile:
+        """Builds a profile from what `to_dict` returned. Raises `ValueError` if the fields are
+        inconsistent.
+        """
+
+    def replace(self, **changes: Any) -> ModelProfile:
+        """Returns a copy with the given fields changed, such as for an engine whose weights differ
+        in size from those on disk.
+        """
+
     def _as_held(self, outside_bytes: int, layer_bytes: list[int]) -> ModelProfile: ...
 
 class PlanError(ValueError):
+    """No plan is possible, or a plan cannot be used as asked.
+
+    If memory is the cause, `device_missing_bytes` and `host_missing_bytes` say how far each budget
+    falls short.
+    """
+
     device_missing_bytes: int
     host_missing_bytes: int
 
 @final
 class ExpertPart:
+    """One weight, scale or bias of an expert, and its place in a slot.
+
+    Its values are `slot[offset : offset + nbytes].view(dtype).reshape(shape)`.
+    """
+
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The end of its tensor's name on disk, without the layer's or the expert's number."""
+
     @property
-    def dtype(self) -> np.dtype[Any]: ...
+    def dtype(self) -> np.dtype[Any]:
+        """The numpy dtype of its values; uint8 for packed (block-quantised) values."""
+
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def shape(self) -> tuple[int, ...]:
+        """Its shape. For packed values, the last dimension is in bytes."""
+
     @property
-    def offset(self) -> int: ...
+    def offset(self) -> int:
+        """Its byte offset in a slot; a multiple of 64."""
+
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """Its size in bytes."""
+
     @property
-    def encoding(self) -> str: ...
+    def encoding(self) -> str:
+        """The file format's name for its type, such as `BF16` or `Q4_K`."""
 
 @final
 class ShardCache:
-    def stats(self) -> CacheStats: ...
+    """A checkpoint's LRU cache of open files (shards). `Checkpoint.cache` returns it."""
+
+    def stats(self) -> CacheStats:
+        """Returns a snapshot of the counters."""
 
 @final
 class CacheStats:
+    """The counters of a `ShardCache`. A call counts one hit or miss for each distinct shard that it
+    uses.
+    """
+
     @property
-    def hits(self) -> int: ...
+    def hits(self) -> int:
+        """Shards that were open already."""
+
     @property
-    def misses(self) -> int: ...
+    def misses(self) -> int:
+        """Shards that were opened."""
+
     @property
-    def evictions(self) -> int: ...
+    def evictions(self) -> int:
+        """Shards that were closed to make room."""
+
     @property
-    def open_shards(self) -> int: ...
+    def open_shards(self) -> int:
+        """Shards that are open now."""
 
 _Recorded: TypeAlias = tuple[NDArray[np.int32], list[int], list[int], list[bool]]
 
 @disjoint_base
 class ExpertCache:
+    """The base of `moeplace.ExpertCache`."""
+
     def __new__(
         cls,
         checkpoint: Checkpoint,
@@ -401,7 +772,9 @@ class ExpertCache:
         convert: Callable[[NDArray[Any]], Any] | None,
     ) -> Self: ...
     @property
-    def checkpoint(self) -> Checkpoint: ...
+    def checkpoint(self) -> Checkpoint:
+        """The files that it reads."""
+
     def serve(
         self,
         layer: int,
@@ -411,73 +784,171 @@ class ExpertCache:
         requests: ArrayLike | None = None,
         hidden: ArrayLike | None = None,
         look_ahead: bool = True,
-    ) -> Rounds: ...
-    def parts(self, layer: int) -> dict[str, Any]: ...
-    def prefetch(self, layer: int, likely: ArrayLike) -> None: ...
-    def likely(self, layer: int, hidden: ArrayLike) -> NDArray[np.int32]: ...
-    def slot_map(self, layer: int) -> NDArray[np.int32]: ...
-    def stats(self) -> ExpertCacheStats: ...
-    def metrics(self) -> str: ...
-    def save(self, path: _Path) -> None: ...
-    def reopen(self) -> None: ...
-    def close(self) -> None: ...
+    ) -> Rounds:
+        """Gets one layer's routed experts into slots, and yields them in rounds: residents first,
+        while the others are read. Each is in exactly one round.
+
+        `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding.
+        `prefill` is a bool, or one per token. `requests` is an int per token. `hidden` is the
+        router's input, `[tokens, hidden size]`, from which `predictive` learns. Unless `look_ahead`
+        is false, the next layer's experts are also prefetched from it.
+        """
+
+    def parts(self, layer: int) -> dict[str, Any]:
+        """By name, a view `[slots, ...]` of each of a layer's parts, for kernels that take slot
+        numbers.
+        """
+
+    def prefetch(self, layer: int, likely: ArrayLike) -> None:
+        """Starts to read the `likely` experts of a layer, best guess first, behind any that are
+        needed now. It takes no slot from the latest call.
+        """
+
+    def likely(self, layer: int, hidden: ArrayLike) -> NDArray[np.int32]:
+        """int32 ids that a layer's router picks for `hidden`, surest first, as look-ahead guesses
+        them. There are none if the checkpoint has no floating-point router.
+        """
+
+    def slot_map(self, layer: int) -> NDArray[np.int32]:
+        """int32 `[experts]`: the slot of each of a layer's experts that is whole in one
+        now, or -1.
+        """
+
+    def stats(self) -> ExpertCacheStats:
+        """A frozen snapshot of the counters, also after `close`."""
+
+    def metrics(self) -> str:
+        """The counters in Prometheus' text format."""
+
+    def save(self, path: _Path) -> None:
+        """Writes which experts it holds and what its policy has learned to `path`, atomically."""
+
+    def reopen(self) -> None:
+        """Empties every slot, and reads from the files as they are now. Call it when they have been
+        given other weights, and read the rest of the model again too.
+        """
+
+    def close(self) -> None:
+        """Frees its threads, memory and files, once other threads' loops have ended."""
+
     def _record(self, on: bool) -> _Recorded | None: ...
     def _recorded(self) -> _Recorded | None: ...
 
 @final
 class Rounds:
+    """An iterator over the rounds of one call to `ExpertCache.serve`. Each round is a `Ready`.
+
+    Other threads that use the cache wait until the loop over it finishes or is left.
+    """
+
     def __iter__(self) -> Rounds: ...
     def __next__(self) -> Ready: ...
 
 @final
 class Ready:
+    """One round of `ExpertCache.serve`: routed experts that are fully loaded and ready to compute.
+
+    Their slots are valid only until the loop moves on to the next round.
+    """
+
     @property
-    def experts(self) -> NDArray[np.int32]: ...
+    def experts(self) -> NDArray[np.int32]:
+        """int32 `[n]`: the ids of this round's experts."""
+
     @property
-    def expert_slots(self) -> NDArray[np.int32]: ...
+    def expert_slots(self) -> NDArray[np.int32]:
+        """int32 `[n]`: the slot of each of `experts`."""
+
     @property
-    def slots(self) -> NDArray[np.int32]: ...
-    def weights(self, expert: SupportsIndex) -> dict[str, Any]: ...
+    def slots(self) -> NDArray[np.int32]:
+        """int32, shaped like the routing: each id's slot, or -1 if it is in another round."""
+
+    def weights(self, expert: SupportsIndex) -> dict[str, Any]:
+        """Returns the weights of an `expert` of this round: a dict from part name to a typed view
+        of its slot. Raises `KeyError` if the expert is not in this round.
+        """
 
 @final
 class ExpertCacheStats:
+    """A snapshot of an `ExpertCache`'s counters, which accumulate from the cache's creation."""
+
     @property
-    def slots(self) -> int: ...
+    def slots(self) -> int:
+        """The total number of slots, over all slot sizes."""
+
     @property
-    def memory_bytes(self) -> int: ...
+    def memory_bytes(self) -> int:
+        """The memory that the slots take once all of them have been used."""
+
     @property
-    def resident_bytes(self) -> int: ...
+    def resident_bytes(self) -> int:
+        """The total size of the experts that are in slots."""
+
     @property
-    def hits(self) -> int: ...
+    def hits(self) -> int:
+        """Routed experts that were already in a slot, or being prefetched into one."""
+
     @property
-    def loads(self) -> int: ...
+    def loads(self) -> int:
+        """Routed experts that had to be read."""
+
     @property
-    def hit_rate(self) -> float: ...
+    def hit_rate(self) -> float:
+        """`hits / (hits + loads)`, or 0 if nothing has been routed."""
+
     @property
-    def prefetch_loads(self) -> int: ...
+    def prefetch_loads(self) -> int:
+        """Prefetches: expert reads queued before the expert was routed. They are not counted in
+        `loads`.
+        """
+
     @property
-    def prefetch_hits(self) -> int: ...
+    def prefetch_hits(self) -> int:
+        """Prefetched experts that were routed before they were evicted."""
+
     @property
-    def prefetch_drops(self) -> int: ...
+    def prefetch_drops(self) -> int:
+        """Prefetches that were dropped before they were fully read."""
+
     @property
-    def bytes_read(self) -> int: ...
+    def bytes_read(self) -> int:
+        """The bytes of expert weights read from the checkpoint."""
+
     @property
-    def stall_seconds(self) -> float: ...
+    def stall_seconds(self) -> float:
+        """The total time that loops over `serve` have waited for reads."""
+
     @property
-    def prefill_tokens(self) -> int: ...
+    def prefill_tokens(self) -> int:
+        """Prompt tokens, counted at the first layer."""
+
     @property
-    def prefill_hits(self) -> int: ...
+    def prefill_hits(self) -> int:
+        """Hits on experts that only prompt tokens were routed to."""
+
     @property
-    def prefill_loads(self) -> int: ...
+    def prefill_loads(self) -> int:
+        """Loads of experts that only prompt tokens were routed to."""
+
     @property
-    def decode_tokens(self) -> int: ...
+    def decode_tokens(self) -> int:
+        """Decode tokens, counted at the first layer."""
+
     @property
-    def decode_hits(self) -> int: ...
+    def decode_hits(self) -> int:
+        """Hits on experts that at least one decode token was routed to."""
+
     @property
-    def decode_loads(self) -> int: ...
+    def decode_loads(self) -> int:
+        """Loads of experts that at least one decode token was routed to."""
+
     @property
-    def pool(self) -> PoolStats: ...
-    def to_dict(self) -> dict[str, float]: ...
+    def pool(self) -> PoolStats:
+        """The placement pool's counters, which include a breakdown by layer."""
+
+    def to_dict(self) -> dict[str, float]:
+        """Returns the counters and the hit rate as a flat dict."""
+
     @staticmethod
     def _restore(json: str) -> ExpertCacheStats: ...
 
@@ -487,19 +958,21 @@ class ExpertLayout:
 
     @property
     def physical_to_logical(self) -> NDArray[np.int32]:
-        """`[layers, slots]`: the expert in each slot. Slot s is on GPU `s // (slots // gpus)`."""
+        """int32 `[layers, slots]`: the expert in each slot."""
     @property
     def logical_to_physical(self) -> NDArray[np.int32]:
-        """`[layers, experts, most replicas]`: the slots of each expert, padded with -1."""
+        """int32 `[layers, experts, most replicas]`: the slots of each expert, padded with -1."""
     @property
     def replicas(self) -> NDArray[np.int32]:
-        """`[layers, experts]`: how many slots hold each expert."""
+        """int32 `[layers, experts]`: how many slots hold each expert."""
     @property
     def moves(self) -> NDArray[np.int32]:
-        """Rows of (layer, expert, slot): the expert is new to that slot's GPU."""
+        """int32 rows of (layer, expert, slot): the expert is new to that slot's GPU. Empty without
+        `previous`.
+        """
     @property
     def balance(self) -> NDArray[np.float64]:
-        """`[layers]`: the mean GPU load over the largest, for the sum of all steps."""
+        """float64 `[layers]`: the mean GPU load over the largest, for the sum of all steps."""
 
 def balance_experts(
     loads: ArrayLike,
@@ -515,15 +988,10 @@ def balance_experts(
 ) -> ExpertLayout:
     """Chooses replicas of each layer's experts, and their GPUs, so that the GPUs get equal work.
 
-    Args:
-        loads: Each expert's work, `[layers, experts]` or `[steps, layers, experts]`.
-        gpus: The GPUs that share each layer. They fill the `nodes` in order.
-        slots: A layer's slots on all GPUs together.
-        groups: Groups of consecutive experts. If `nodes` divides it, each stays on one node.
-        previous: The layout in use. Only the experts that are worth moving are moved.
-        max_moves: The most moves from `previous`, over all layers.
-        worker: `Decode` lets a group spread over nodes.
-        mode: `Reuse` moves nothing, and only scores `previous`.
+    `loads` is `[layers, experts]` or `[steps, layers, experts]`. `slots` counts a layer's slots on
+    all `gpus`. If `nodes` divides `groups`, each group of consecutive experts stays on one node,
+    unless `worker` is `Decode`. Given the `previous` layout, it moves only the experts that are
+    worth moving, and at most `max_moves`; with `mode=Reuse` it only scores that layout.
     """
 
 def place_experts(
@@ -535,7 +1003,15 @@ def place_experts(
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
     hidden: ArrayLike | None = None,
-) -> Placement: ...
+) -> Placement:
+    """Decides which experts to load for one layer's routing, and where each routed expert is.
+
+    `routing` holds expert ids, `[tokens, top_k]` or flat for one token; -1 is padding. Without a
+    `mode`, the pool's `refresh_interval` decides. `prefill` is a bool, or one per token. `requests`
+    is an int per token, for batches whose rows change places. `hidden` is the router's input,
+    `[tokens, hidden size]`, from which `predictive` learns to load fewer experts.
+    """
+
 def place_waves(
     pool: ExpertPool,
     layer: int,
@@ -544,7 +1020,14 @@ def place_waves(
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
     hidden: ArrayLike | None = None,
-) -> list[Placement]: ...
+) -> list[Placement]:
+    """Gives every routed expert a slot, in as many waves as that takes.
+
+    For engines that compute only from slots. Run the waves in order: copy a wave's `loads`, then
+    compute the ids whose `slots` are not -1. Each routed expert is in exactly one wave. The
+    keywords are those of `place_experts`.
+    """
+
 def place_step(
     pool: ExpertPool,
     routing: ArrayLike,
@@ -552,9 +1035,25 @@ def place_step(
     *,
     prefill: ArrayLike = False,
     requests: ArrayLike | None = None,
-) -> Placement: ...
-def prefetch_experts(pool: ExpertPool, layer: int, likely: ArrayLike) -> Placement: ...
-def checked_ids(experts: ArrayLike, num_experts: int) -> NDArray[np.int32]: ...
+) -> Placement:
+    """Takes a finished step's routing, `[tokens, layers, top_k]`, and decides what to load for the
+    next.
+
+    For engines that cannot call out inside a forward pass, but can compute an absent expert.
+    `max_loads` covers the whole step.
+    """
+
+def prefetch_experts(pool: ExpertPool, layer: int, likely: ArrayLike) -> Placement:
+    """Loads the `likely` experts of a layer, best guess first, before they are routed.
+
+    It ignores the schedule, is not a use, and evicts nothing that the latest `in_flight` calls use.
+    """
+
+def checked_ids(experts: ArrayLike, num_experts: int) -> NDArray[np.int32]:
+    """Returns an int32 copy of `experts`, after checking that every id is below `num_experts` or is
+    -1.
+    """
+
 def replay(
     experts: NDArray[np.int32],
     num_experts: int,
@@ -563,47 +1062,114 @@ def replay(
     prefill: NDArray[np.bool_],
     keywords: dict[str, Any],
     pause: Callable[[], None],
-) -> SimulationResult: ...
+) -> SimulationResult:
+    """Replays a trace's arrays through a new pool that is built from `keywords`.
+
+    `pause` is called periodically and may raise to stop the replay. Worker threads need this, as
+    signals reach only the main thread.
+    """
+
 def interleave(
     step: NDArray[np.int64],
     request: NDArray[np.int64],
     prefill: NDArray[np.bool_],
     concurrency: int,
 ) -> list[NDArray[np.int64]]:
-    """Each token's old position, new step and new request, with `concurrency` requests at once."""
+    """Batches a trace's requests, `concurrency` at a time. Returns three arrays: each token's index
+    in the original trace, its new step and its new request.
+    """
 
 def known_columns(names: Sequence[str]) -> list[int] | None:
-    """The positions of the names that `read_table` knows. None without a layer and experts."""
+    """Returns the positions of the column `names` that `read_table` recognises, or `None` unless
+    they include a layer column and expert columns.
+    """
 
 def read_table(
     data: bytes, top_k: int | None, is_from_json: bool, needs_top_k: Callable[[str, str], Exception]
 ) -> dict[str, Any] | None:
-    """The routing in a CSV file's bytes, or None if it has no header.
-
-    A file that can be read only with its top-k raises `needs_top_k(cause, "top_k")`.
+    """Parses the routing in a CSV file's bytes. Returns `None` if the file has no header. If the
+    file cannot be read without knowing the top-k, raises `needs_top_k(cause, "top_k")`.
     """
 
 def decode_text(data: bytes) -> tuple[str, str, bool]:
-    """The text of a file's bytes, the name of its encoding, and whether any bytes were replaced."""
+    """Decodes a file's bytes. Returns the text, the encoding's name, and whether invalid bytes were
+    replaced.
+    """
 
-def write_atomically(path: _Path, data: bytes) -> None: ...
-def set_hub(hub: ModuleType) -> None: ...
-def choose_files(model: str, names: set[str], tag: str | None) -> list[str]: ...
-def indexed_shards(name: str, index: bytes) -> list[tuple[str, bool]]: ...
-def header_is_incomplete(size: int, start: bytes) -> bool: ...
+def write_atomically(path: _Path, data: bytes) -> None:
+    """Writes `data` to `path` atomically: the file is replaced only once all of it is on disk."""
+
+def set_hub(hub: ModuleType) -> None:
+    """Registers the module that `Checkpoint` and `ModelProfile.load` use for models on the Hub."""
+
+def choose_files(model: str, names: set[str], tag: str | None) -> list[str]:
+    """Chooses among a `model`'s file `names`: its index, or if it has none, all its shards. A `tag`
+    such as `Q4_K_M` selects among GGUF files.
+    """
+
+def indexed_shards(name: str, index: bytes) -> list[tuple[str, bool]]:
+    """The shards that a model's `index` names, each with whether the model runs without it."""
+
+def header_is_incomplete(size: int, start: bytes) -> bool:
+    """Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its
+    header.
+    """
+
 def profile_from_headers(
     name: str, files: dict[str, bytes], shards: list[tuple[str, int, bytes]]
-) -> ModelProfile: ...
-def make_plan(profile: ModelProfile, request: str) -> str: ...
-def checked_plan(text: str | bytes) -> str: ...
-def checked_run_record(text: str | bytes) -> str: ...
-def format_size(count: int) -> str: ...
-def format_size_argument(count: int) -> str: ...
-def planned_slots(plan: str, held: ModelProfile, is_on_gpu: bool) -> tuple[int, int]: ...
-def engine_name(name: str) -> str | None: ...
-def default_engine(profile: ModelProfile) -> str: ...
-def launch_args(plan: str) -> list[str]: ...
-def launch_command(plan: str) -> list[str]: ...
-def planned_caches(plan: str, profile: ModelProfile) -> str: ...
-def planned_speed(plan: str, profile: ModelProfile, inputs: str) -> str: ...
-def cache_bytes(profile: ModelProfile, free_bytes: int | None) -> int: ...
+) -> ModelProfile:
+    """Builds a profile from a model's configuration and index `files` and, for each of its
+    `shards`, the path, the size and the first bytes.
+    """
+
+def make_plan(profile: ModelProfile, request: str) -> str:
+    """Plans for the model of `profile`. Takes the request as JSON, and returns the plan as JSON."""
+
+def checked_plan(text: str | bytes) -> str:
+    """Validates a plan's JSON of any format version, and returns it in the current version."""
+
+def checked_run_record(text: str | bytes) -> str:
+    """Validates a run record's JSON of any format version, and returns it in the current
+    version.
+    """
+
+def format_size(count: int) -> str:
+    """Formats a number of bytes in binary units, to four digits."""
+
+def format_size_argument(count: int) -> str:
+    """Formats a size for a command line: at least `count` bytes, and within 1% of that if it is
+    large.
+    """
+
+def planned_slots(plan: str, held: ModelProfile, is_on_gpu: bool) -> tuple[int, int]:
+    """Returns the numbers of expert slots that a `plan` gives: on the tier that computes, and on
+    the host tier below it (0 if there is none). `held` has the sizes of the weights as the engine
+    holds them.
+    """
+
+def engine_name(name: str) -> str | None:
+    """Returns the canonical name of an engine, given any of its names, or `None` if `name` is
+    unknown.
+    """
+
+def default_engine(profile: ModelProfile) -> str:
+    """Returns the name of the engine that a model's files choose."""
+
+def launch_args(plan: str) -> list[str]:
+    """Returns the engine's command-line flags for a `plan`."""
+
+def launch_command(plan: str) -> list[str]:
+    """Returns the whole command that runs a `plan`."""
+
+def planned_caches(plan: str, profile: ModelProfile) -> str:
+    """Describes the expert caches of a `plan`, as JSON."""
+
+def planned_speed(plan: str, profile: ModelProfile, inputs: str) -> str:
+    """Estimates a `plan`'s speed, and returns it as JSON. `inputs` is a JSON pair: the machine's
+    bandwidths, and the miss rates from a trace or null.
+    """
+
+def cache_bytes(profile: ModelProfile, free_bytes: int | None) -> int:
+    """Returns the bytes that a default CPU plan gives the expert cache on a host with
+    `free_bytes`.
+    """
