@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from models import EXPERTS, same, write_family
 from moeplace import Checkpoint, CheckpointError, ExpertPool, place_experts, reference
@@ -121,8 +122,8 @@ def test_serving_loops_on_several_threads(tmp_path, tensors, direct):
 def test_direct_reads_into_slots_that_start_at_their_lead(tmp_path, size):
     """They go straight into the slot, so not a byte beside it may change."""
     stack = np.random.default_rng(0).integers(0, 256, (EXPERTS, 1, size), np.uint8)
-    write_family(tmp_path, tensors={"h.0.experts.w": stack})
-    checkpoint = Checkpoint(tmp_path)
+    save_file({"h.0.experts.w": stack}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path, top_k=2)
     for expert, lead in enumerate(checkpoint.direct_leads()[0]):
         assert lead == checkpoint.expert(0, expert)["h.0.experts.w"].ctypes.data % 4096
         for start in (4096 + lead, 512 + lead):
@@ -136,8 +137,8 @@ def test_direct_reads_into_slots_that_start_at_their_lead(tmp_path, size):
 @pytest.mark.parametrize("direct", [False, True])
 def test_experts_larger_than_one_read(tmp_path, direct):
     stack = np.random.default_rng(0).integers(0, 256, (EXPERTS, 3, 1_000_003), np.uint8)
-    write_family(tmp_path, tensors={"h.0.experts.w": stack})
-    checkpoint = Checkpoint(tmp_path)
+    save_file({"h.0.experts.w": stack}, tmp_path / "model.safetensors")
+    checkpoint = Checkpoint(tmp_path, top_k=2)
     out = slots_for(checkpoint, 5) + 7
     checkpoint.read_into([[0, 3, 4], [0, 0, 1], [0, 1, 0]], out, direct=direct)
     assert np.array_equal(out[[4, 1, 0], : stack[0].size], stack[[3, 0, 1]].reshape(3, -1))

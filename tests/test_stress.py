@@ -138,7 +138,7 @@ def replay(*arguments, original=_native.replay):
 
 _native.replay = replay
 trace = moeplace.Trace(np.random.default_rng(0).integers(0, 4096, (1 << 21, 2, 1)), 4096)
-cli.simulate.load_trace = lambda *_, **__: trace
+cli.traffic.load_trace = lambda *_, **__: trace
 """
 
 
