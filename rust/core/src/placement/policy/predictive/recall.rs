@@ -7,7 +7,8 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::Seen;
-use super::history::{BUCKETS, History, Likeness, MAX_BLOCKS, MAX_IDS, NEXT, Neighbours, Origin};
+use super::history::search::{Likeness, Neighbours};
+use super::history::{BUCKETS, History, MAX_BLOCKS, MAX_IDS, NEXT, Origin};
 use super::horizon::{HORIZON, discount};
 use super::math::{Floats, Words, floats, powers, to_words};
 use crate::placement::PlacementError;

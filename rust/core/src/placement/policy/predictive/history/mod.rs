@@ -1,13 +1,12 @@
 //! The routing of recent tokens, laid out for [`search`].
 
-mod search;
+pub mod search;
 
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{u16x16, u16x32};
 use fearless_simd_macros::simd;
-pub use search::{Likeness, Neighbours};
 
 use super::math::{LANES, Words};
 use crate::placement::PlacementError;
