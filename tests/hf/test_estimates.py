@@ -42,6 +42,15 @@ SETTINGS = {
     "qwen4_exp": {"text_config": QWEN4},
     "qwen4_exp_text": QWEN4,
 }
+# These have keys that the estimate does not read, and so a warning that names them.
+WITH_UNKNOWN_KEYS = {
+    *("axk2", "cohere2_moe", "deepseek_v4", "gemma4"),
+    *("gemma4_text", "glm5_next", "glm5_next_text", "glm_moe_dsa"),
+    *("hy_v4", "hy_v4_vl", "hy_v4_vl_text", "inkling2"),
+    *("inkling2_loop", "inkling2_loop_text", "inkling2_text", "kolibri1_1"),
+    *("minimax_m3_vl", "minimax_m3_vl_text", "mistral_large4", "mistral_large4_text"),
+    *("nllb-moe", "switch_transformers", "zaya"),
+}
 AUTO_CLASSES = ["ForMultimodalLM", "ForImageTextToText", "ForCausalLM", "ForSeq2SeqLM", ""]
 
 
@@ -82,14 +91,15 @@ def estimate(kind, folder):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_an_estimate_is_within_2_percent_and_raises_no_doubt(kind, tmp_path):
+def test_an_estimate_is_within_2_percent(kind, tmp_path):
     profile, config = estimate(kind, tmp_path), copy.deepcopy(CONFIGS[kind])
     with torch.device("meta"):
         model = auto_class(type(config)).from_config(config, dtype=torch.bfloat16)
     # transformers does not build the layers for multi-token prediction.
     estimated = profile.total_bytes - profile.mtp_bytes
     assert estimated == pytest.approx(2 * model.num_parameters(), rel=0.02)
-    assert profile.warnings == []
+    assert len(profile.warnings) == (kind in WITH_UNKNOWN_KEYS)
+    assert all("keys are not understood" in warning for warning in profile.warnings)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

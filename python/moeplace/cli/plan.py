@@ -128,7 +128,8 @@ def run(arguments: argparse.Namespace) -> None:
     with suppress(PlanError):
         command = shlex.join(chosen.launch_command())
     if arguments.json:
-        more = {"estimated": profile.estimated, "command": command, "expected": None}
+        more: dict[str, Any] = {"estimated": profile.estimated, "command": command}
+        more["expected"] = None
         if trace:
             forecasts = list(map(_expected, rows))
             read = traffic.shape(trace) | {"warmup": warmup, "warnings": warnings}

@@ -93,7 +93,8 @@ class Plan(PlanFields):
             fields[name] = fields[name] and record(**fields[name])
         for name, item in (("allocations", Allocation), ("explanation", Reason)):
             fields[name] = tuple(item(**entry) for entry in fields[name])
-        return cls(**fields | {"settings": tuple(map(tuple, fields["settings"]))})
+        fields["settings"] = tuple(map(tuple, fields["settings"]))
+        return cls(**fields)
 
 
 _RECORDS: dict[str, type] = {

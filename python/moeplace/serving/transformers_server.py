@@ -68,7 +68,7 @@ class _OneModel(model_manager.ModelManager):
     def shutdown(self) -> None:
         for engine in self.engines.values():
             if engine.is_dead:
-                fail(engine.fatal_error)
+                fail(engine.fatal_error or "the model's process ended")
         super().shutdown()
 
 

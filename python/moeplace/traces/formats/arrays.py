@@ -69,8 +69,9 @@ def write_npz(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
 
 def read_npy(data: bytes) -> NDArray[Any]:
     """Reads an `.npy`. Arrays that repeated `numpy.save` calls appended are further tokens."""
-    file, parts = io.BytesIO(data), []
-    while not parts or data.startswith(NPY_MAGIC, file.tell()):
+    file = io.BytesIO(data)
+    parts = [_read_array(file, len(data))]
+    while data.startswith(NPY_MAGIC, file.tell()):
         parts.append(_read_array(file, len(data)))
     if len(parts) == 1:
         return parts[0]

@@ -37,7 +37,7 @@ def read(data: bytes) -> Recording:
     experts = np.full(shape, -1, np.int32)
     # The last layer may run on only the last of a step's tokens.
     ends = np.cumsum(sizes)[step_of]
-    columns = (memoryview(column.copy()) for column in (ends, layer, top_k, count, offset))
+    columns = (column.copy().data for column in (ends, layer, top_k, count, offset))
     for end, at, width, ids, first in zip(*columns, strict=True):
         rows = np.frombuffer(data, "<i4", ids, first).reshape(-1, width)
         experts[end - len(rows) : end, at, :width] = rows

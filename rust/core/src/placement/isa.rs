@@ -79,7 +79,11 @@ pub(super) fn prefetch<S: fearless_simd::Simd, T>(simd: S, items: &[T], at: usiz
         fearless_simd::kernel! {
             #[inline(always)]
             fn fetch(_token: Avx2, line: *const i8) {
-                _mm_prefetch::<_MM_HINT_T0>(line);
+                #[allow(unsafe_code, unused_unsafe, reason = "the call is unsafe in Rust 1.89")]
+                // SAFETY: a prefetch reads nothing, and never faults, whatever the address.
+                unsafe {
+                    _mm_prefetch::<_MM_HINT_T0>(line);
+                }
             }
         }
         fetch(token, items.as_ptr().wrapping_add(at).cast());

@@ -11,9 +11,10 @@ use crate::size::{GIB, MIB};
 /// The MoE types of transformers that `moeplace.hf.load` refuses. A test keeps the two in step.
 const REFUSED: &str = "
     dbrx diffusion_gemma doge ergo ernie4_5_vl_moe glm4v_moe_text glm5_next_text hy_v4_vl_text
-    inkling2 inkling2_loop inkling_mm_model jetmoe llama4 llama4_text mistral_large4_text muse_spark
-    nemo_speechlm nllb-moe openai_privacy_filter qwen3_omni_moe qwen3_vl_moe qwen3_vl_moe_text
-    step3p7 switch_transformers";
+    inkling2 inkling2_loop inkling2_loop_text inkling2_text inkling_mm_model jetmoe llama4
+    llama4_text mistral_large4_text muse_spark muse_spark_text nemo_speechlm nllb-moe
+    openai_privacy_filter qwen3_omni_moe qwen3_vl_moe qwen3_vl_moe_text step3p7
+    switch_transformers";
 
 pub(super) struct Transformers;
 
