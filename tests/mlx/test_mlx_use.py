@@ -104,5 +104,5 @@ def test_generate_and_record_choose_mlx_by_the_files(command, tmp_path, bits):
 
 def test_the_commands_refuse_another_engine_and_its_flags(command, mixtral):
     line = f"generate '{mixtral}' --prompt a"
-    assert "quantised (mlx)" in command(f"{line} --engine transformers")[2]
+    assert "converted for MLX" in command(f"{line} --engine transformers")[2]
     assert "--dtype does not apply to MLX" in command(f"{line} --dtype float32")[2]
