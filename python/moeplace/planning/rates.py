@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -92,7 +93,14 @@ def _disk_rate(path: Path) -> int:
 def _read_rate(path: Path) -> int:
     """The bandwidth of random reads that bypass the page cache, like those of the expert cache."""
     blocks = np.random.default_rng().permutation(path.stat().st_size // _READ_BYTES).tolist()
-    buffers = [mmap.mmap(-1, _READ_BYTES) for _ in range(_READERS)]
+    memory = mmap.mmap(-1, 2 * _READERS * _READ_BYTES, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        # The cache's slots are in huge pages, into which some disks read much faster.
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    # The middle of the mapping is whole huge pages, wherever it starts.
+    starts = range(_READERS // 2 * _READ_BYTES, len(memory), _READ_BYTES)
+    buffers = [memoryview(memory)[start:][:_READ_BYTES] for start in starts]
 
     def read(number: int) -> int:
         offset = blocks[number % len(blocks)] * _READ_BYTES
