@@ -1,4 +1,4 @@
-"""`estimate_speed`. `benches/bench_llama.py` compares it with real runs."""
+"""`estimate_speed`. `benches/bench_planner.py` compares it with real runs."""
 
 import numpy as np
 import pytest

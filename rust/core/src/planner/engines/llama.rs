@@ -195,8 +195,10 @@ impl Engine for Llama {
 
     /// Measured on a CPU: see `docs/benchmarks.md`.
     fn performance(&self, plan: &Plan) -> Performance {
-        let spread = if plan.compute_tier() == Tier::Device { 2.0 } else { 1.3 };
-        Performance { efficiency: 0.7, layer_seconds: 40e-6, overlap: 0.6, spread }
+        let spread = if plan.compute_tier() == Tier::Device { 2.0 } else { 1.6 };
+        // The plug-in decides and submits reads in each layer, on the cores that also compute.
+        let layer_seconds = if plan.layout.expert_cache.is_some() { 0.5e-3 } else { 40e-6 };
+        Performance { efficiency: 0.7, layer_seconds, overlap: 0.0, spread }
     }
 }
 
