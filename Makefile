@@ -111,7 +111,7 @@ llama-wheel: $(WHEELS)/.llama
 
 $(WHEELS)/.llama:
 	$(PYTHON) -m venv "$(WHEELS)/env"
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(LLAMA_CMAKE_ARGS)" "$(WHEELS)/env/bin/pip" wheel --no-cache-dir --no-deps \
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF "$(WHEELS)/env/bin/pip" wheel --no-cache-dir --no-deps \
 		--wheel-dir "$(WHEELS)" llama-cpp-python==0.3.38
 	touch $@
 
