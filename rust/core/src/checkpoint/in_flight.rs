@@ -101,8 +101,9 @@ impl InFlightReads {
         let target = job.transfer.target.clone();
         #[allow(unsafe_code)]
         // SAFETY: the job is still running, and the kernel has finished with its target.
-        let succeeded = split.finish(bytes, unsafe { target_bytes(&target) }, &bounce)
-            && job.transfer.source.is_unchanged();
+        let out = unsafe { target_bytes(&target) };
+        let succeeded = split.finish(bytes, out, &bounce)
+            && job.transfer.source.confirm(job.transfer.offset, out);
         self.spare_buffers.push(bounce);
         self.failures = if succeeded { 0 } else { self.failures + 1 };
         self.is_disabled |= self.failures > 4 * CAPACITY;

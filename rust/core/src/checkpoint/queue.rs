@@ -20,9 +20,12 @@ pub(crate) trait Source: Send + Sync {
         None
     }
 
-    /// Whether the file is unchanged since its header was read. Ask after each read from
-    /// [`Self::direct_file`].
-    fn is_unchanged(&self) -> bool {
+    /// Whether `bytes`, just read from `offset` of [`Self::direct_file`], may be used. If not, read
+    /// them again with [`Self::read`], which finds out what happened to the file.
+    ///
+    /// It never reads the file, but it makes a pass over `bytes` the first time that a range is
+    /// read, so other readers should not have to wait for it.
+    fn confirm(&self, _offset: u64, _bytes: &[u8]) -> bool {
         false
     }
 }

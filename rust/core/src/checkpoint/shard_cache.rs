@@ -154,7 +154,7 @@ impl Source for Lease {
         open.direct().map(AsRawFd::as_raw_fd)
     }
 
-    fn is_unchanged(&self) -> bool {
+    fn confirm(&self, _offset: u64, _bytes: &[u8]) -> bool {
         self.open().is_ok_and(|open| open.check_version().is_ok())
     }
 }
