@@ -41,14 +41,15 @@ def state(pool):
 def test_every_way_of_copying_gives_the_same_pool(tmp_path, policy):
     pool = used_pool(policy)
     pool.save(tmp_path / "pool")
-    copies = [
-        ExpertPool.load(str(tmp_path / "pool")),
-        pickle.loads(pickle.dumps(pool)),
-        copy.copy(pool),
-    ]
-    assert [state(other) for other in copies] == [state(pool)] * 3
-    assert copies[0].to_bytes() == pool.to_bytes()
-    first, *others = (serve(other, 1) for other in copies)
+    pool.save(tmp_path / "whole", history=True)
+    private = [ExpertPool.load(str(tmp_path / "pool")), pickle.loads(pickle.dumps(pool))]
+    whole = [ExpertPool.load(tmp_path / "whole"), copy.copy(pool), copy.deepcopy(pool)]
+    assert [state(other) for other in private + whole] == [state(pool)] * 5
+    assert {other.to_bytes() for other in [pool, *private, *whole]} == {
+        (tmp_path / "pool").read_bytes()
+    }
+    assert serve(private[0], 1) == serve(private[1], 1)
+    first, *others = (serve(other, 1) for other in whole)
     assert others == [first, first]
     assert policy == "predictive" or serve(pool, 1) == first
 
@@ -79,20 +80,22 @@ def test_a_restarted_server_begins_warm_and_computes_from_the_right_slots(tmp_pa
     pool = ExpertPool(24, 32, slots=384)
     run(pool, ids[:1400])
     pool.save(tmp_path / "pool")
+    pool.save(tmp_path / "whole", history=True)
     only_residents = ExpertPool(24, 32, slots=384, initial=pool.slot_map() >= 0)
-    restarted, forgetful = (
-        run(p, ids[1400:1500]) for p in (ExpertPool.load(tmp_path / "pool"), only_residents)
-    )
-    assert restarted == pytest.approx(run(pool, ids[1400:1500]), rel=0.02)
-    assert restarted < 0.95 * forgetful
+    pools = ExpertPool.load(tmp_path / "whole"), ExpertPool.load(tmp_path / "pool"), only_residents
+    whole, private, forgetful = (run(p, ids[1400:1500]) for p in pools)
+    assert whole == pytest.approx(run(pool, ids[1400:1500]), rel=0.02)
+    assert whole < 0.95 * forgetful
+    assert private < forgetful
 
 
-def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers():
+def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers(tmp_path):
     pool = ExpertPool(2, 64, slots=8)
     for token in range(9000):
         for layer in range(2 if token < 8500 else 1):
             place_experts(pool, layer, [(token + layer) % 64], requests=[9])
-    steps = json.loads(pool.to_bytes()[24:])["learned"]["steps"]
+    pool.save(tmp_path / "pool", history=True)
+    steps = json.loads((tmp_path / "pool").read_bytes()[24:])["learned"]["steps"]
     expected = [[[n % 64], [(n + 1) % 64] if n < 8500 else []] for n in range(1024, 9000)]
     assert steps == [[{"request": 9, "prefill": False, "experts": ids}] for ids in expected]
 
@@ -181,10 +184,10 @@ def test_os_errors_name_the_file(tmp_path):
         used_pool("lru").save(tmp_path)
 
 
-def test_saving_follows_a_link_and_keeps_permissions(tmp_path):
+def test_saving_follows_a_link_and_makes_the_file_private(tmp_path):
     (tmp_path / "link").symlink_to("pool")
     used_pool("lfu").save(tmp_path / "link")
-    (tmp_path / "pool").chmod(0o600)
+    (tmp_path / "pool").chmod(0o644)
     used_pool("lru").save(tmp_path / "link")
     assert (tmp_path / "pool").stat().st_mode & 0o777 == 0o600
     assert ExpertPool.load(tmp_path / "pool").policy == "lru"
@@ -195,11 +198,13 @@ def test_a_save_that_runs_out_of_room_keeps_the_old_file(tmp_path, thing):
     program = f"""
 import resource, sys
 from moeplace import *
+{thing}.save(sys.argv[1])
+print(open(sys.argv[1], "rb").read().hex())
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 {thing}.save(sys.argv[1])
 """
     path = tmp_path / "old"
-    path.write_bytes(b"old")
     run = subprocess.run([sys.executable, "-Bc", program, path], capture_output=True, text=True)
     assert f"File too large: '{path}'" in run.stderr
-    assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, b"old")]
+    old = bytes.fromhex(run.stdout)
+    assert [(each, each.read_bytes()) for each in tmp_path.iterdir()] == [(path, old)]

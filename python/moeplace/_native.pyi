@@ -31,18 +31,22 @@ __all__ = [
     "PlanError",
     "PoolStats",
     "Ready",
+    "Recorded",
     "Rounds",
     "RuntimeType",
     "ShardCache",
     "SimulationResult",
+    "Spool",
     "WorkerType",
     "__version__",
     "balance_experts",
     "cache_bytes",
+    "check_output",
     "checked_ids",
     "checked_plan",
     "checked_run_record",
     "choose_files",
+    "create_private_folder",
     "decode_text",
     "default_engine",
     "engine_name",
@@ -66,10 +70,11 @@ __all__ = [
     "read_table",
     "replay",
     "set_hub",
-    "write_atomically",
+    "write_output",
 ]
 
 _Path: TypeAlias = str | PathLike[str]
+_OutputKind: TypeAlias = Literal["state", "pool", "trace", "counters", "layout", "plot"]
 _PerLayer: TypeAlias = int | Sequence[int] | NDArray[np.integer[Any]]
 
 __version__: str
@@ -260,16 +265,21 @@ class ExpertPool:
         Returns the evicted rows (layer, expert, slot). The policy keeps what it learned.
         """
 
-    def save(self, path: _Path) -> None:
-        """Writes the settings, residents, counters and recent routing to `path`, atomically."""
+    def save(self, path: _Path, *, history: bool = False) -> None:
+        """Writes the settings, residents, counters and what the policy has learned to `path`,
+        atomically and for its owner only. It replaces no file but a saved pool. With `history` it
+        adds the latest tokens' routing, from which their text can be recovered.
+        """
 
     @staticmethod
     def load(path: _Path) -> ExpertPool:
         """Reads a saved pool. Its experts are not in your buffer yet: copy `residents()` first."""
 
     def to_bytes(self) -> bytes:
-        """What `save` would write."""
+        """What `save` would write, without history."""
 
+    def __copy__(self) -> ExpertPool: ...
+    def __deepcopy__(self, memo: object, /) -> ExpertPool: ...
     @staticmethod
     def from_bytes(data: bytes) -> ExpertPool:
         """Like `load`, from the result of `to_bytes`."""
@@ -753,8 +763,6 @@ class CacheStats:
     def open_shards(self) -> int:
         """Shards that are open now."""
 
-_Recorded: TypeAlias = tuple[NDArray[np.int32], list[int], list[int], list[bool]]
-
 @disjoint_base
 class ExpertCache:
     """The base of `moeplace.ExpertCache`."""
@@ -820,8 +828,11 @@ class ExpertCache:
     def metrics(self) -> str:
         """The counters in Prometheus' text format."""
 
-    def save(self, path: _Path) -> None:
-        """Writes which experts it holds and what its policy has learned to `path`, atomically."""
+    def save(self, path: _Path, *, history: bool = False) -> None:
+        """Writes which experts it holds and what its policy has learned to `path`, atomically and
+        for its owner only. It replaces no file but a saved cache. With `history` it adds the latest
+        tokens' routing, from which their text can be recovered.
+        """
 
     def reopen(self) -> None:
         """Empties every slot, and reads from the files as they are now. Call it when they have been
@@ -831,8 +842,37 @@ class ExpertCache:
     def close(self) -> None:
         """Frees its threads, memory and files, once other threads' loops have ended."""
 
-    def _record(self, on: bool) -> _Recorded | None: ...
-    def _recorded(self) -> _Recorded | None: ...
+    def _warm_from(self, state: _Path) -> None: ...
+    def _start_recording(self, path: _Path | None) -> None: ...
+    def _stop_recording(self) -> Recorded | None: ...
+    def _recorded(self) -> Recorded | None: ...
+
+@final
+class Spool:
+    """Forward passes, in bounded memory. The rest waits in an unnamed file, beside `path` or in the
+    temporary folder.
+    """
+
+    def __new__(cls, layers: int, num_experts: int, path: _Path | None) -> Self: ...
+    def push(self, routing: list[list[int]], requests: list[int], prefill: list[bool]) -> None:
+        """Appends a pass. `routing` has each layer's ids, `[tokens, top_k]` flattened."""
+
+    def recorded(self) -> Recorded:
+        """All passes so far."""
+
+@final
+class Recorded:
+    """What a recording held at some moment."""
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens it has."""
+
+    def save(self, path: _Path) -> None:
+        """Writes it to `path` as a trace, without holding it in memory."""
+
+    def to_bytes(self) -> bytes:
+        """What `save` would write."""
 
 @final
 class Rounds:
@@ -1096,8 +1136,18 @@ def decode_text(data: bytes) -> tuple[str, str, bool]:
     replaced.
     """
 
-def write_atomically(path: _Path, data: bytes) -> None:
-    """Writes `data` to `path` atomically: the file is replaced only once all of it is on disk."""
+def check_output(kind: _OutputKind, path: _Path, *, repeated: bool = False) -> None:
+    """Raises `OSError` if `path` holds anything but a file of this `kind`, or an empty one. A pipe
+    or a device is accepted only for a file that is not `repeated`ly written.
+    """
+
+def write_output(kind: _OutputKind, path: _Path, data: bytes) -> None:
+    """Writes `data` to `path` atomically, unless `check_output` refuses that. A state, a pool or a
+    trace can be read by its owner only.
+    """
+
+def create_private_folder(path: _Path) -> None:
+    """Creates a folder and any of its parents that are missing, each for its owner only."""
 
 def set_hub(hub: ModuleType) -> None:
     """Registers the module that `Checkpoint` and `ModelProfile.load` use for models on the Hub."""

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from moeplace._native import Checkpoint
 from moeplace.planning import host
 from moeplace.sizes import as_bytes
 from moeplace.traces import Trace
+from moeplace.traces.recorded import as_trace
 
 # A layer's experts may be spread over any shards, and opening one again for each read is slow.
 _OPEN_SHARDS = 32
@@ -80,17 +81,28 @@ class ExpertCache(_native.ExpertCache):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def record(self) -> AbstractContextManager["Recording"]:
+        """Within `with`, records the routing of every call, for `moeplace simulate`. It takes
+        little memory however long it runs: the rest waits in the temporary folder.
+        """
+        return self._record(None)
+
+    def record_to(self, path: str | os.PathLike[str]) -> AbstractContextManager["Recording"]:
+        """Like `record`, but it waits beside `path`, and the end of `with` writes it there."""
+        return self._record(path)
+
     @contextmanager
-    def record(self) -> Iterator["Recording"]:
-        """Within `with`, records the routing of every call, for `moeplace simulate`."""
+    def _record(self, path: str | os.PathLike[str] | None) -> Iterator["Recording"]:
         if self._recorded() is not None:
             raise ValueError("the cache is already recording")
+        self._start_recording(path)
         recording = Recording(self)
-        self._record(True)
         try:
             yield recording
         finally:
-            recording._finish()
+            recorded = recording._finish()
+            if path is not None and recorded and recorded.tokens:
+                recorded.save(path)
 
 
 class Recording:
@@ -98,20 +110,19 @@ class Recording:
 
     def __init__(self, cache: ExpertCache) -> None:
         self._cache: ExpertCache | None = cache
-        self._num_experts = cache.checkpoint.profile.num_experts
-        self._arrays: Any = None
+        self._finished: _native.Recorded | None = None
 
     def trace(self) -> Trace:
         """All calls so far. A layer that a step did not reach has -1 for its ids."""
-        arrays: Any = self._cache._recorded() if self._cache else self._arrays
-        experts, step, request, prefill = arrays
-        if not step:
+        recorded = self._cache._recorded() if self._cache else self._finished
+        if not recorded or not recorded.tokens:
             raise ValueError("nothing was recorded: the cache has served no token")
-        return Trace(experts, self._num_experts, step=step, request=request, prefill=prefill)
+        return as_trace(recorded)
 
-    def _finish(self) -> None:
+    def _finish(self) -> _native.Recorded | None:
         if self._cache:
-            self._arrays, self._cache = self._cache._record(False), None
+            self._finished, self._cache = self._cache._stop_recording(), None
+        return self._finished
 
 
 def _without_tensors(buffer: Any) -> Any:

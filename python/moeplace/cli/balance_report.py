@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from moeplace import ExpertLayout
-from moeplace._native import write_atomically
+from moeplace._native import write_output
 from moeplace.cli.count_tables import Counts
 
 
@@ -83,4 +83,4 @@ def draw(report: dict[str, Any], counts: Counts, title: str, path: str) -> None:
     bottom.set(xlabel="layer", ylabel="slots moved")
     bottom.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.savefig(picture := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=130)
-    write_atomically(path, picture.getvalue())
+    write_output("plot", path, picture.getvalue())

@@ -60,12 +60,8 @@ class HfRunner:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with moeplace.hf.Recorder(self._model) as recorder:
-            try:
-                yield
-            finally:
-                if recorder.steps and self._trace:
-                    recorder.trace().save(self._trace)
+        with moeplace.hf.Recorder(self._model, self._trace):
+            yield
 
 
 class _Stream:

@@ -43,6 +43,14 @@ def read_text(path: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_output(kind: "_native._OutputKind", path: str | Path, *, repeated: bool = False) -> None:
+    """Like `check_writable`. It also refuses to replace a file of another `kind`, and to write
+    `repeated`ly to a pipe or a device.
+    """
+    check_writable(path)
+    _native.check_output(kind, path, repeated=repeated)
+
+
 def check_writable(path: str | Path) -> None:
     """Checks that `path` can be written. Call it before long work, so that no result is lost."""
     path = Path(path)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeplace import RuntimeType, trtllm
-from moeplace._native import write_atomically
+from moeplace._native import write_output
 from moeplace.cli.count_tables import Counts
 from moeplace.cli.inputs import naming, read_text
 
@@ -48,7 +48,7 @@ def write_layout(path: str, runtime: RuntimeType, rows: NDArray[Any], counts: Co
             raise ValueError(f"the model would have {height:,} layers; the limit is {MAX_LAYERS:,}")
         unused = default_layout(1, experts, rows.shape[1])[0].tolist()
         text = json.dumps({SGLANG_KEY: [by_layer.get(n, unused) for n in range(height)]}) + "\n"
-    write_atomically(path, text.encode())
+    write_output("layout", path, text.encode())
 
 
 def read_layout(path: str, counts: Counts) -> NDArray[np.int64]:

@@ -3,7 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import moeplace
@@ -60,9 +60,5 @@ class MlxRunner:
     @contextmanager
     def recording(self) -> Iterator[None]:
         cache = moeplace.mlx.cache_of(self._model)
-        with cache.record() as recording:
-            try:
-                yield
-            finally:
-                if cache.stats().prefill_tokens and self._trace:
-                    recording.trace().save(self._trace)
+        with cache.record_to(self._trace) if self._trace else nullcontext():
+            yield

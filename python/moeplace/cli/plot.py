@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from moeplace._native import write_atomically
+from moeplace._native import write_output
 from moeplace.traces.replay import Row
 from moeplace.traces.sweep import POLICIES
 
@@ -39,7 +39,7 @@ def draw(rows: list[Row], title: str, path: str) -> None:
         # The title is a file name, which may be in a script that the font lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure_of(rows, title).savefig(picture := io.BytesIO(), format=_format(path), dpi=130)
-    write_atomically(path, picture.getvalue())
+    write_output("plot", path, picture.getvalue())
 
 
 def figure_of(rows: list[Row], title: str) -> Figure:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import track
 
 from moeplace import Trace
-from moeplace.cli.inputs import check_writable, naming, read_text
+from moeplace.cli.inputs import check_output, naming, read_text
 from moeplace.cli.running import add_model_flags, checked_prompt, open_runner
 
 
@@ -30,9 +30,9 @@ def run(arguments: argparse.Namespace) -> None:
             "there is no prompt: give --prompt TEXT, or --prompts FILE with one a line"
         )
     output = Path(arguments.output)
-    check_writable(output)
     if arguments.prompts is not None and output.exists() and output.samefile(arguments.prompts):
         raise ValueError(f"{output}: it holds the prompts; give another file for the trace")
+    check_output("trace", output, repeated=True)
     runner = open_runner(arguments, prompts, output)
     with runner.recording():
         for prompt in track(prompts, "recording", console=Console(stderr=True)):

@@ -3,11 +3,18 @@
 import argparse
 from itertools import combinations
 from pathlib import Path
+from typing import Literal
 
-from moeplace.cli.inputs import check_writable
+from moeplace.cli.inputs import check_output
 from moeplace.llama import flags, plugin
 from moeplace.llama.launch import launch
 from moeplace.sizes import as_bytes
+
+_KINDS: dict[str, Literal["state", "counters", "trace"]] = {
+    "state": "state",
+    "stats": "counters",
+    "record": "trace",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
     memory = None if arguments.memory is None else as_bytes("--memory", arguments.memory)
     files = {name: getattr(arguments, name) for name in ("state", "stats", "record")}
     paths = {f"--{name}": Path(file) for name, file in files.items() if file is not None}
-    for path in paths.values():
-        check_writable(path)
     if model := flags.model_path(arguments.program, {}):
         paths["the model"] = model
     for (first, one), (second, other) in combinations(paths.items(), 2):
         if one.resolve() == other.resolve():
             raise ValueError(f"{first} and {second} are the same file, {one}")
+    for name, kind in _KINDS.items():
+        if files[name] is not None:
+            check_output(kind, files[name], repeated=True)
     settings = plugin.variables(memory, arguments.policy, not arguments.no_look_ahead, **files)
     launch(arguments.program, settings)

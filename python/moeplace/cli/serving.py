@@ -21,6 +21,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=ENGINES, help="by default the model's files choose")
     add("--policy", choices=POLICIES, default="predictive", help="by default %(default)s")
     add("--llama-server", metavar="FILE", help="that program, if it is not on the PATH")
+    add("--no-state", action="store_true", help="start cold, and save nothing for the next start")
     add("--verbose", action="store_true", help="show the engine's own log")
     # With nargs="*", argparse would match it to nothing as soon as it has seen MODEL.
     own = add(
@@ -56,6 +57,7 @@ def options(
         engine_flags=arguments.flags,
         llama_server=arguments.llama_server,
         verbose=arguments.verbose,
+        keeps_state=not arguments.no_state,
     )
 
 

@@ -12,7 +12,7 @@ from rich.progress import track
 
 from moeplace import ModelProfile, Trace, extras
 from moeplace.cli import plot, traffic
-from moeplace.cli.inputs import check_writable
+from moeplace.cli.inputs import check_output
 from moeplace.cli.sweep_table import print_sweep
 from moeplace.sizes import parse_size
 from moeplace.traces.errors import ShapeError
@@ -84,8 +84,8 @@ def run(arguments: argparse.Namespace) -> None:
     paths = _paths(arguments)
     if arguments.plot:
         extras.require("plot", "--plot")
-        check_writable(arguments.plot)
         plot.check_format(arguments.plot)
+        check_output("plot", arguments.plot)
     policies = list(dict.fromkeys(map(_policy, traffic.items(arguments.policy or POLICIES))))
     intervals = traffic.counts("--refresh-interval", arguments.refresh_interval or ["1"])
     concurrency = traffic.counts("--concurrency", arguments.concurrency or [])

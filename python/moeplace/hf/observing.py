@@ -7,10 +7,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from moeplace import ExpertCache, Plan, PoolStats, Trace
+from moeplace import ExpertCache, Plan, PoolStats, Trace, _native
 from moeplace.hf.labels import Labels
 from moeplace.hf.memory import Memory
 from moeplace.hf.passes import Passes
+from moeplace.traces.recorded import as_trace
 
 
 @dataclass
@@ -73,42 +74,49 @@ def cache_of(model: Any) -> ExpertCache:
     return _parts(model).memory.cache
 
 
-def save_state(model: Any, path: str | os.PathLike[str]) -> None:
-    """Writes which experts are cached and what the policy has learned, for `load(state=path)`."""
-    cache_of(model).save(path)
+def save_state(model: Any, path: str | os.PathLike[str], *, history: bool = False) -> None:
+    """Writes which experts are cached and what the policy has learned, for `load(state=path)`.
+    With `history` it adds the latest tokens' routing, from which their text can be recovered.
+    """
+    cache_of(model).save(path, history=history)
 
 
 class Recorder:
     """Within `with`, records the routing of a model from `load`, in all threads. A forward pass
-    is a step. A batch's padding is routed too, so it is recorded.
+    is a step. A batch's padding is routed too, so it is recorded. It takes little memory however
+    long it runs. The end of `with` writes the trace to `path`, if that is given.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._passes, self._shape = _parts(model).passes, _parts(model).memory.plan.shape
-        self._steps: list[tuple[NDArray[np.int32], Labels]] = []
+    def __init__(self, model: Any, path: str | os.PathLike[str] | None = None) -> None:
+        self._passes, self._path, self._steps = _parts(model).passes, path, 0
+        profile = cache_of(model).checkpoint.profile
+        self._spool = _native.Spool(len(profile.moe_layers), profile.num_experts, path)
+        self._numbers: dict[int, int] = {}
+        """Each request's number in the trace."""
 
     def __enter__(self) -> Self:
-        self._passes.observers.append(self._steps.append)
+        self._passes.observers.append(self._add)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._passes.observers.remove(self._steps.append)
+        self._passes.observers.remove(self._add)
+        if self._path is not None and self._steps:
+            self._spool.recorded().save(self._path)
+
+    def _add(self, step: tuple[NDArray[np.int32], Labels]) -> None:
+        routing, (requests, prefill) = step
+        by_layer = routing.swapaxes(0, 1).reshape(routing.shape[1], -1)
+        numbers = [self._numbers.setdefault(one, len(self._numbers)) for one in requests.tolist()]
+        self._spool.push(by_layer.tolist(), numbers, prefill.tolist())
+        self._steps += 1
 
     @property
     def steps(self) -> int:
         """How many passes have ended."""
-        return len(self._steps)
+        return self._steps
 
     def trace(self) -> Trace:
         """All passes that have ended. Their requests are numbered from 0."""
         if not self._steps:
             raise ValueError("nothing was recorded: the model has not run")
-        routing, labels = zip(*self._steps, strict=True)
-        requests, prefill = (np.concatenate(column) for column in zip(*labels, strict=True))
-        return Trace(
-            np.concatenate(routing),
-            self._shape.num_experts,
-            step=np.arange(len(routing)).repeat(list(map(len, routing))),
-            request=np.unique(requests, return_inverse=True)[1],
-            prefill=prefill,
-        )
+        return as_trace(self._spool.recorded())

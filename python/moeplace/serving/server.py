@@ -17,7 +17,7 @@ from moeplace import Checkpoint, Hardware, ModelProfile, Plan, hub
 from moeplace.engines import UNLIMITED, Engine, engine_for
 from moeplace.serving import addresses, commands
 from moeplace.serving.process import EngineProcess
-from moeplace.serving.state import state_file
+from moeplace.serving.state import make_states_private, state_file
 from moeplace.serving.worker import Job
 
 _POLL_SECONDS = 0.1
@@ -40,6 +40,7 @@ class Options:
     engine_flags: Sequence[str]
     llama_server: str | None
     verbose: bool
+    keeps_state: bool
 
 
 class Server:
@@ -118,6 +119,7 @@ class Server:
 @contextmanager
 def running(options: Options) -> Iterator[Server]:
     """Plans, downloads if it must, and starts the engine. Within `with`, that is ready."""
+    make_states_private()
     profile = ModelProfile.load(options.model)
     engine = options.engine or engine_for(profile)
     plan = _plan(profile, engine, options)
@@ -126,7 +128,7 @@ def running(options: Options) -> Iterator[Server]:
     checkpoint = Checkpoint(path)
     if engine == "llama":
         path = checkpoint.shards[0]
-    state = state_file(checkpoint)
+    state = state_file(checkpoint) if options.keeps_state else None
     del checkpoint
 
     with tempfile.TemporaryDirectory(prefix="moeplace-") as scratch:

@@ -82,7 +82,7 @@ class Reporter:
             is_last, stats = self._ending.is_set(), cache.stats()
             try:
                 if (text := cache.metrics()) != written:
-                    _native.write_atomically(self._job.counters, text.encode())
+                    _native.write_output("counters", self._job.counters, text.encode())
                     written = text
                 is_due = is_last or time.monotonic() > last_save + interval
                 if is_due and self._job.state and stats.hits + stats.loads != saved:

@@ -80,7 +80,7 @@ pub fn unreadable(error: FileError, path: &Path) -> PyErr {
 /// The error that Python's own `open` would raise, with its number and the file's name.
 pub fn os_error(error: &io::Error, path: &Path) -> PyErr {
     let Some(number) = error.raw_os_error() else {
-        return PyOSError::new_err(format!("{}: {error}", path.display()));
+        return io::Error::new(error.kind(), format!("{}: {error}", path.display())).into();
     };
     let text = error.to_string().replace(&format!(" (os error {number})"), "");
     PyOSError::new_err((number, text, path.as_os_str().to_owned()))

@@ -1,5 +1,6 @@
 //! Trace replay: the loop behind `moeplace.simulate`, and `SimulationResult`.
 
+pub mod recording;
 mod table;
 
 use std::num::NonZeroUsize;
@@ -28,6 +29,8 @@ const IDS_AT_ONCE: usize = 1 << 12;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     table::register(module)?;
+    module.add_class::<recording::Recorded>()?;
+    module.add_class::<recording::Spool>()?;
     module.add_class::<SimulationResult>()?;
     module.add_function(wrap_pyfunction!(checked_ids, module)?)?;
     module.add_function(wrap_pyfunction!(interleave, module)?)?;

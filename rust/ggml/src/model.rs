@@ -9,6 +9,7 @@ use moeplace_core::cache::{CacheSettings, ExpertCache};
 use moeplace_core::checkpoint::Checkpoint;
 use moeplace_core::replay::Recording;
 use moeplace_core::size::Size;
+use moeplace_core::storage::{Output, OutputKind};
 
 use crate::faults::say;
 use crate::settings::Settings;
@@ -110,6 +111,8 @@ impl Model {
             Size(stats.memory_bytes),
             Size(beside),
         ));
+        let trace = settings.record.as_ref().map(|path| Output::repeated(OutputKind::Trace, path));
+        let folder = trace.and_then(Result::ok).map_or_else(std::env::temp_dir, |at| at.folder());
         let steps = Steps::new(layers, last_layer, settings.record.is_some());
         Ok(Some(Self {
             settings: settings.clone(),
@@ -118,7 +121,7 @@ impl Model {
             stacks,
             calls: Mutex::new(Calls { steps, layer: None, ids: Vec::new(), parts: Vec::new() }),
             cache: Mutex::new(cache),
-            recording: Mutex::new(Recording::new(layers)),
+            recording: Mutex::new(Recording::new(layers, experts, folder)),
         }))
     }
 

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use moeplace_core::fork::Process;
-use moeplace_core::storage::write_atomically;
+use moeplace_core::storage::{Output, OutputKind};
 
 use crate::faults::{guarded, lock, say};
 use crate::model::Model;
@@ -105,7 +105,9 @@ impl Files {
         } else {
             format!("{}\n", serde_json::Value::from(stats.named()))
         };
-        if stats != self.stats && self.write(path, Ok(stats.clone().into_bytes())) {
+        if stats != self.stats
+            && self.write(OutputKind::Counters, path, |to| to.write(stats.as_bytes()))
+        {
             self.stats = stats;
         }
     }
@@ -113,17 +115,19 @@ impl Files {
     fn save(&mut self) {
         let (model, mut is_saved) = (Arc::clone(&self.model), true);
         let stats = lock(&model.cache).stats();
-        let uses = 1 + stats.hits + stats.loads + lock(&model.recording).step.len() as u64;
+        let uses = 1 + stats.hits + stats.loads + lock(&model.recording).tokens();
         if uses == self.saved_uses {
             return;
         }
         if let Some(path) = &model.settings.state {
             let saved = lock(&model.cache).saved();
-            is_saved &= self.write(path, saved.encode().map_err(io::Error::other));
+            is_saved &= self.write(OutputKind::State, path, |to| {
+                to.write(&saved.encode().map_err(io::Error::other)?)
+            });
         }
-        let recording = lock(&model.recording).clone();
-        if let Some(path) = model.settings.record.as_ref().filter(|_| !recording.step.is_empty()) {
-            is_saved &= self.write(path, recording.to_npz(model.checkpoint.profile().num_experts));
+        let recording = lock(&model.recording).recorded();
+        if let Some(path) = model.settings.record.as_ref().filter(|_| recording.tokens() > 0) {
+            is_saved &= self.write(OutputKind::Trace, path, |to| recording.save(to));
         }
         if is_saved {
             self.saved_uses = uses;
@@ -132,8 +136,13 @@ impl Files {
 
     /// Returns whether the file was written. A failure does not stop the model: it is reported
     /// once, and the write is retried later.
-    fn write(&mut self, path: &Path, bytes: io::Result<Vec<u8>>) -> bool {
-        let outcome = bytes.and_then(|bytes| write_atomically(path, &bytes));
+    fn write(
+        &mut self,
+        kind: OutputKind,
+        path: &Path,
+        fill: impl FnOnce(&Output) -> io::Result<()>,
+    ) -> bool {
+        let outcome = Output::repeated(kind, path).and_then(|output| fill(&output));
         if let Err(error) = &outcome
             && !std::mem::replace(&mut self.has_failed, true)
         {

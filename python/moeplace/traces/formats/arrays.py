@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from moeplace._native import write_atomically
+from moeplace._native import write_output
 from moeplace.traces.formats.limits import check_array, check_ids
 from moeplace.traces.formats.recording import Recording
 
@@ -64,7 +64,7 @@ def write_npz(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     widest = -num_experts if experts.min(initial=0) < 0 else num_experts - 1
     file = io.BytesIO()
     np.savez_compressed(file, **fields | {"experts": experts.astype(np.min_scalar_type(widest))})
-    write_atomically(path, file.getvalue())
+    write_output("trace", path, file.getvalue())
 
 
 def read_npy(data: bytes) -> NDArray[Any]:

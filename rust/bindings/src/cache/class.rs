@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use moeplace_core::cache::{self as core, CacheSettings};
 use moeplace_core::placement::PlacementError;
-use moeplace_core::replay::{Recorder, Recording};
+use moeplace_core::storage::OutputKind;
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyDict;
 
 use super::arguments::{Given, room};
 use super::rounds::{Form, Rounds};
@@ -18,6 +18,7 @@ use crate::arguments::{choice, index, integer, integers, shown, value_error};
 use crate::checkpoint::Checkpoint;
 use crate::errors::{not_served, refused};
 use crate::placement::{Tokens, hidden_rows, hidden_tokens, hidden_values};
+use crate::replay::recording::{Recorded, folder_for};
 use crate::{arrays, storage};
 
 /// The base of `moeplace.ExpertCache`.
@@ -193,10 +194,15 @@ impl ExpertCache {
         Ok(self.stats(py)?.0.metrics())
     }
 
-    /// Writes which experts it holds and what its policy has learned to `path`, atomically.
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        let saved = self.with(py, |cache| cache.saved())?;
-        storage::write_atomically(py, path, &py.detach(|| saved.encode()).map_err(value_error)?)
+    /// Writes which experts it holds and what its policy has learned to `path`, atomically and for
+    /// its owner only. It replaces no file but a saved cache. With `history` it adds the latest
+    /// tokens' routing, from which their text can be recovered.
+    #[pyo3(signature = (path, *, history=false))]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    fn save(&self, py: Python<'_>, path: PathBuf, history: bool) -> PyResult<()> {
+        let saved = self.with(py, |cache| cache.saved_with(history))?;
+        let bytes = py.detach(|| saved.encode()).map_err(value_error)?;
+        storage::write(py, OutputKind::State, &path, &bytes)
     }
 
     /// Empties every slot, and reads from the files as they are now. Call it when they have been
@@ -212,24 +218,30 @@ impl ExpertCache {
         Ok(())
     }
 
-    /// Starts or stops recording, and returns what `_recorded` would have.
-    fn _record<'py>(&self, py: Python<'py>, on: bool) -> PyResult<Option<Bound<'py, PyTuple>>> {
-        let mut state = self.0.get().lock(py);
-        let recorder = match state.last_recorder.take() {
-            None => state.open()?.set_recording(on),
-            last => last,
-        };
-        drop(state);
-        recorder.map(|recorder| as_arrays(py, recorder.recording())).transpose()
+    /// Starts warm from the file `state`, before the first call. If that fails, it stays cold.
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    fn _warm_from(&self, py: Python<'_>, state: PathBuf) -> PyResult<()> {
+        self.0.get().between_loops(py, |own| own.open()?.warm_from(&state).map_err(not_served))?
     }
 
-    /// The experts, step, request and prefill of what is being recorded.
-    fn _recorded<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
+    /// Starts recording, for the file `path` if there is one.
+    fn _start_recording(&self, py: Python<'_>, path: Option<PathBuf>) -> PyResult<()> {
+        let folder = folder_for(py, path)?;
+        self.with(py, |cache| drop(cache.set_recording(Some(folder))))
+    }
+
+    /// Stops recording, and returns what `_recorded` would have.
+    fn _stop_recording(&self, py: Python<'_>) -> Option<Recorded> {
+        let mut state = self.0.get().lock(py);
+        let open = state.cache.as_mut().and_then(|cache| cache.set_recording(None));
+        open.or(state.last_recorder.take()).map(|recorder| Recorded(recorder.recorded()))
+    }
+
+    /// What has been recorded so far, if it is recording.
+    fn _recorded(&self, py: Python<'_>) -> Option<Recorded> {
         let state = self.0.get().lock(py);
         let open = state.cache.as_ref().and_then(core::ExpertCache::recorder);
-        let recording = open.or(state.last_recorder.as_ref()).map(Recorder::recording);
-        drop(state);
-        recording.map(|recording| as_arrays(py, recording)).transpose()
+        open.or(state.last_recorder.as_ref()).map(|recorder| Recorded(recorder.recorded()))
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
@@ -240,10 +252,4 @@ impl ExpertCache {
         };
         self.with(py, describe).unwrap_or_else(|_| "<ExpertCache: closed>".into())
     }
-}
-
-fn as_arrays(py: Python<'_>, recording: Recording) -> PyResult<Bound<'_, PyTuple>> {
-    let Recording { layers, top_k, experts, step, request, prefill } = recording;
-    let experts = arrays::new_from(py, &[step.len(), layers, top_k.max(1)], &experts)?;
-    (experts, step, request, prefill).into_pyobject(py)
 }

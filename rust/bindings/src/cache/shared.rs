@@ -53,7 +53,7 @@ impl State {
     pub fn close(&mut self) -> (Option<ExpertCache>, Vec<Option<Py<PyDict>>>) {
         self.last_stats = self.stats().ok();
         if let Some(cache) = &mut self.cache {
-            self.last_recorder = cache.set_recording(false);
+            self.last_recorder = cache.set_recording(None);
         }
         (self.cache.take(), std::mem::take(&mut self.views))
     }

@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use moeplace_core::config::WireEnum;
 use moeplace_core::placement::{Pool, PoolSettings, Slots};
+use moeplace_core::storage::OutputKind;
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
@@ -36,6 +37,11 @@ pub struct Locked {
 }
 
 impl ExpertPool {
+    fn encoded(&self, py: Python<'_>, history: bool) -> PyResult<Vec<u8>> {
+        let snapshot = self.lock(py).pool.snapshot(history);
+        storage::encode_pool(py, snapshot)
+    }
+
     fn wrap(pool: Pool) -> Self {
         let slots = Box::new([0; Recycler::MAX_SLOTS]);
         Self(Mutex::new(Locked { pool, recycler: Recycler::default(), slots }))
@@ -192,9 +198,13 @@ impl ExpertPool {
         rows(py, &evicted)
     }
 
-    /// Writes the settings, residents, counters and recent routing to `path`, atomically.
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        storage::write_atomically(py, path, &self.to_bytes(py)?)
+    /// Writes the settings, residents, counters and what the policy has learned to `path`,
+    /// atomically and for its owner only. It replaces no file but a saved pool. With `history` it
+    /// adds the latest tokens' routing, from which their text can be recovered.
+    #[pyo3(signature = (path, *, history=false))]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    fn save(&self, py: Python<'_>, path: PathBuf, history: bool) -> PyResult<()> {
+        storage::write(py, OutputKind::Pool, &path, &self.encoded(py, history)?)
     }
 
     /// Reads a saved pool. Its experts are not in your buffer yet: copy `residents()` first.
@@ -204,10 +214,9 @@ impl ExpertPool {
         storage::load_pool(py, &path).map(Self::wrap)
     }
 
-    /// What `save` would write.
+    /// What `save` would write, without history.
     fn to_bytes(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        let snapshot = self.lock(py).pool.snapshot();
-        storage::encode_pool(py, snapshot)
+        self.encoded(py, false)
     }
 
     /// Like `load`, from the result of `to_bytes`.
@@ -218,6 +227,16 @@ impl ExpertPool {
 
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (Vec<u8>,))> {
         Ok((py.get_type::<Self>().getattr("from_bytes")?, (self.to_bytes(py)?,)))
+    }
+
+    // A copy stays in this process, so it keeps the history that a pickle leaves out.
+    fn __copy__(&self, py: Python<'_>) -> PyResult<Self> {
+        Self::from_bytes(py, &self.encoded(py, true)?)
+    }
+
+    #[pyo3(signature = (memo, /))]
+    fn __deepcopy__(&self, memo: &Bound<'_, PyAny>) -> PyResult<Self> {
+        self.__copy__(memo.py())
     }
 
     /// Makes each layer's next decode call a refresh, as when a new diffusion block starts.

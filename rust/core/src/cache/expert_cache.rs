@@ -1,5 +1,6 @@
 //! [`ExpertCache`]'s state, and the operations that are used between calls.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::layout::Layout;
@@ -10,7 +11,7 @@ use super::{CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
 use crate::checkpoint::queue::Priority;
 use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
-use crate::replay::Recorder;
+use crate::replay::{Recorder, Recording};
 
 /// Loads each layer's routed experts into slots, and keeps those likely to be needed again.
 ///
@@ -143,9 +144,11 @@ impl ExpertCache {
         self.pool.stats()
     }
 
-    /// Starts or stops recording every call's routing. Returns the previous recorder, if any.
-    pub fn set_recording(&mut self, on: bool) -> Option<Recorder> {
-        let new = on.then(|| Recorder::new(self.slots.layout.places.len()));
+    /// Starts recording every call's routing, with room in `folder`, or stops. Returns the previous
+    /// recorder, if any.
+    pub fn set_recording(&mut self, folder: Option<PathBuf>) -> Option<Recorder> {
+        let PoolSettings { num_layers, num_experts, .. } = *self.pool.settings();
+        let new = folder.map(|at| Recorder::new(Recording::new(num_layers, num_experts, at)));
         std::mem::replace(&mut self.recorder, new)
     }
 

@@ -11,9 +11,9 @@ use super::{CacheError, ExpertCache};
 use crate::checkpoint::queue::Priority;
 use crate::placement::table::Key;
 use crate::placement::{Learned, PlacementError, Routing};
-use crate::storage::{Container, FileError};
+use crate::storage::{Container, FileError, STATE_MAGIC};
 
-const STATE_FILE: Container = Container { name: "saved cache", magic: b"MOECACHE", version: 1 };
+const STATE_FILE: Container = Container { name: "saved cache", magic: STATE_MAGIC, version: 1 };
 
 /// A cache's state. It has no weights and no slot numbers, so a cache of any size or policy can
 /// start from it. Its fields are a file format: a new one needs a default.
@@ -39,29 +39,41 @@ impl SavedCache {
 }
 
 impl ExpertCache {
-    /// A snapshot of the cache's state.
+    /// A snapshot of the cache's state. It holds no token's routing.
     pub fn saved(&self) -> SavedCache {
+        self.saved_with(false)
+    }
+
+    /// Like [`Self::saved`]. With `history` it also holds the latest tokens' routing, from which
+    /// their text can be recovered.
+    pub fn saved_with(&self, history: bool) -> SavedCache {
         let slots = self.pool.slot_map().iter().zip(0..);
         SavedCache {
             fingerprint: self.fingerprint,
             residents: slots.filter(|&(&slot, _)| slot >= 0).map(|(_, key)| key).collect(),
-            learned: self.pool.learned(),
+            learned: self.pool.learned(history),
         }
     }
 
-    /// Like [`Self::warmed`], from the file at `path` if there is one.
-    pub fn warmed_from(self, path: &Path) -> Result<Self, CacheError> {
-        let warmed = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self),
+    /// [`Self::warm_from`], for a cache that is of no use without its state.
+    pub fn warmed_from(mut self, path: &Path) -> Result<Self, CacheError> {
+        self.warm_from(path).map(|()| self)
+    }
+
+    /// Like [`Self::warm`], from the file at `path` if there is one.
+    pub fn warm_from(&mut self, path: &Path) -> Result<(), CacheError> {
+        let saved = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
             opened => opened.map_err(FileError::from).and_then(SavedCache::decode),
         };
-        let warmed = warmed.map_err(CacheError::from).and_then(|saved| self.warmed(saved));
+        let warmed = saved.map_err(CacheError::from).and_then(|saved| self.warm(saved));
         warmed.map_err(|cause| CacheError::State { path: path.to_owned(), cause: cause.into() })
     }
 
     /// Starts from a `saved` state of the same model. Its most valuable residents, as many as fit,
     /// are read in the background, behind all demands and prefetches, and count as prefetched.
-    pub fn warmed(mut self, saved: SavedCache) -> Result<Self, CacheError> {
+    /// If the state is refused, the cache can still be used, and starts cold.
+    pub fn warm(&mut self, saved: SavedCache) -> Result<(), CacheError> {
         let SavedCache { fingerprint, mut residents, learned } = saved;
         if fingerprint != self.fingerprint {
             return Err(CacheError::OtherModel);
@@ -82,6 +94,6 @@ impl ExpertCache {
                 self.load_early(layer, &Routing::new(&[expert][..], &[1]), Priority::WarmUp)?;
             }
         }
-        Ok(self)
+        Ok(())
     }
 }

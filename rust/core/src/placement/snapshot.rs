@@ -38,6 +38,8 @@ pub(super) struct SlotInUse {
 }
 
 /// What a policy has seen and learned. Any policy can start from any other's.
+///
+/// `recency` and `steps` are *history*: they show what single tokens routed, and so their text.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Learned {
@@ -47,11 +49,26 @@ pub(crate) struct Learned {
     pub uses: Vec<u64>,
     /// The latest steps, oldest first.
     pub steps: Vec<Vec<Token>>,
+    /// By layer, or empty.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub usage: Vec<SavedUsage>,
+    /// The weight of each of the forecast's features, or empty.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub weights: Vec<f32>,
     /// The recent average, for decode calls.
     pub misses_per_call: Option<f32>,
     /// By layer, or empty if no call gave the router's input.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub probes: Vec<SavedProbe>,
+}
+
+/// How much a layer's experts are used in the long run.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SavedUsage {
+    /// The calls that the averages are over, up to the number at which old ones begin to fade.
+    pub calls: u16,
+    /// By expert: 0 if every call routes it, and 4 more for each halving of that share.
+    pub rarity: Vec<u8>,
 }
 
 /// A linear map from a layer's folded and standardised router input to a hint for each expert.
@@ -83,6 +100,8 @@ impl Learned {
         require(self.recency.iter().all(|&key| (key as usize) < table.key_count()), "recency")?;
         require([0, table.key_count()].contains(&self.uses.len()), "uses")?;
         require(self.uses.iter().all(|&uses| uses <= MAX_COUNT), "uses")?;
+        require([0, table.layers].contains(&self.usage.len()), "usage")?;
+        require(self.usage.iter().all(|layer| layer.rarity.len() == table.experts), "usage")?;
         require(self.steps.iter().flatten().all(fits), "steps")
     }
 }

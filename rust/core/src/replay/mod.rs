@@ -6,6 +6,7 @@ mod class_lru;
 mod counts;
 mod npz;
 mod optimal;
+mod recorder;
 mod recording;
 mod simulate;
 mod table;
@@ -15,7 +16,8 @@ mod trace;
 
 pub use batching::{Batches, interleave};
 pub use counts::ReplayResult;
-pub use recording::{Pass, Recorder, Recording};
+pub use recorder::Recorder;
+pub use recording::{Pass, Recorded, Recording};
 pub use simulate::{Baseline, Replay};
 pub use table::{Table, TableError, TableOptions, known_columns};
 pub use trace::Trace;

@@ -8,18 +8,26 @@ use super::simulate::{Baseline, Replay};
 use super::trace::Trace;
 use crate::placement::{PolicyKind, PoolSettings, Slots};
 
-/// A recording of one layer with top-1 routing, a token to a step.
-fn decoded(ids: &[i32]) -> Recording {
+/// The arrays of a trace of one layer with top-1 routing.
+struct Arrays {
+    experts: Vec<i32>,
+    step: Vec<i64>,
+    request: Vec<i64>,
+    prefill: Vec<bool>,
+}
+
+/// A token to a step.
+fn decoded(ids: &[i32]) -> Arrays {
     let (step, request) = ((0..ids.len() as i64).collect(), vec![0; ids.len()]);
     let prefill = vec![false; ids.len()];
-    Recording { layers: 1, top_k: 1, experts: ids.to_vec(), step, request, prefill }
+    Arrays { experts: ids.to_vec(), step, request, prefill }
 }
 
 /// Replays through an LRU pool, unless there is a `baseline`.
-fn start(recording: &Recording, slots: usize, baseline: Option<Baseline>) -> Replay<'_> {
-    let Recording { layers, top_k, experts, step, request, prefill } = recording;
-    let trace = Trace::new(experts, [step.len(), *layers, *top_k], step, request, prefill).unwrap();
-    let settings = PoolSettings::new(*layers, 16, Slots::Shared(slots));
+fn start(recording: &Arrays, slots: usize, baseline: Option<Baseline>) -> Replay<'_> {
+    let Arrays { experts, step, request, prefill } = recording;
+    let trace = Trace::new(experts, [step.len(), 1, 1], step, request, prefill).unwrap();
+    let settings = PoolSettings::new(1, 16, Slots::Shared(slots));
     Replay::new(trace, PoolSettings { policy: PolicyKind::Lru, ..settings }, baseline).unwrap()
 }
 
@@ -131,14 +139,15 @@ fn recorded_batches_come_apart() {
 
 #[test]
 fn a_recording_pads_narrow_and_unseen_layers_and_is_saved_whole() {
-    let mut recording = Recording::new(2);
+    let mut recording = Recording::new(2, 8, std::env::temp_dir());
     for routing in [vec![vec![1], vec![]], vec![vec![2, 3], vec![4]]] {
         recording.push(&Pass { routing, requests: vec![0], prefill: vec![false] });
     }
     let ids = [1, -1, -1, -1, 2, 3, 4, -1];
-    assert_eq!((&recording.experts[..], &recording.step[..]), (&ids[..], &[0, 1][..]));
+    let mut file = Cursor::new(Vec::new());
+    recording.recorded().write_npz(&mut file).unwrap();
 
-    let mut archive = zip::ZipArchive::new(Cursor::new(recording.to_npz(8).unwrap())).unwrap();
+    let mut archive = zip::ZipArchive::new(file).unwrap();
     let mut array = Vec::new();
     archive.by_name("experts.npy").unwrap().read_to_end(&mut array).unwrap();
     assert!(String::from_utf8_lossy(&array[..128]).contains("'shape': (2, 2, 2)"));

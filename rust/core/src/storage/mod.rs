@@ -1,10 +1,13 @@
 //! What is written to disk.
 
-mod atomic;
 mod container;
+mod kind;
+mod output;
 mod pool_file;
 
-pub use atomic::write_atomically;
 pub(crate) use container::Container;
 pub use container::FileError;
+pub use kind::OutputKind;
+pub(crate) use kind::STATE_MAGIC;
+pub use output::{Output, create_private_folder};
 pub use pool_file::{decode_pool, encode_pool};

@@ -3,9 +3,10 @@
 use std::io::Read;
 
 use super::container::{Container, FileError};
+use super::kind::POOL_MAGIC;
 use crate::placement::{Pool, Snapshot};
 
-const POOL_FILE: Container = Container { name: "saved pool", magic: b"MOEPOOL\n", version: 1 };
+const POOL_FILE: Container = Container { name: "saved pool", magic: POOL_MAGIC, version: 1 };
 
 /// The bytes of a saved pool.
 pub fn encode_pool(snapshot: &Snapshot) -> Result<Vec<u8>, FileError> {
@@ -33,17 +34,19 @@ mod tests {
                 let routing = Routing::new(&ids[..], &[2]).with_hidden(&hidden);
                 pool.place(call % 2, &Call::decode(routing), None, &mut [0; 2]).unwrap();
             }
-            let bytes = encode_pool(&pool.snapshot()).unwrap();
-            let loaded = decode_pool(&bytes[..]).unwrap();
-            assert_eq!((loaded.residents(), loaded.stats()), (pool.residents(), pool.stats()));
-            assert_eq!(encode_pool(&loaded.snapshot()).unwrap(), bytes, "{policy}");
+            for history in [false, true] {
+                let bytes = encode_pool(&pool.snapshot(history)).unwrap();
+                let loaded = decode_pool(&bytes[..]).unwrap();
+                assert_eq!((loaded.residents(), loaded.stats()), (pool.residents(), pool.stats()));
+                assert_eq!(encode_pool(&loaded.snapshot(history)).unwrap(), bytes, "{policy}");
+            }
         }
     }
 
     #[test]
     fn a_sound_file_that_contradicts_itself_is_refused() {
         let pool = Pool::new(PoolSettings::new(2, 9, Slots::Shared(3))).unwrap();
-        let mut body = serde_json::to_value(pool.snapshot()).unwrap();
+        let mut body = serde_json::to_value(pool.snapshot(false)).unwrap();
         body["pinned"] = serde_json::json!([18]);
         let error = decode_pool(&POOL_FILE.encode(&body).unwrap()[..]).err().unwrap();
         assert!(error.to_string().contains("pinned"), "{error}");

@@ -53,7 +53,11 @@ impl Policy for Lfu {
     }
 
     fn export(&self) -> Learned {
-        Learned { recency: self.recency.routed(), uses: self.uses.clone(), ..Learned::default() }
+        Learned { uses: self.uses.clone(), ..Learned::default() }
+    }
+
+    fn export_history(&self, learned: &mut Learned) {
+        learned.recency = self.recency.routed();
     }
 
     fn import(&mut self, _: &Table, learned: &Learned) -> Result<(), PlacementError> {

@@ -52,8 +52,8 @@ impl Policy for Lru {
         self.candidates.insert(region, &[key], before);
     }
 
-    fn export(&self) -> Learned {
-        Learned { recency: self.recency.routed(), ..Learned::default() }
+    fn export_history(&self, learned: &mut Learned) {
+        learned.recency = self.recency.routed();
     }
 
     fn import(&mut self, _: &Table, learned: &Learned) -> Result<(), PlacementError> {

@@ -116,10 +116,14 @@ pub(crate) trait Policy: Send {
         self.offer(table, table.layer_of(key), &[key]);
     }
 
-    /// What the policy has seen, for a saved pool.
+    /// What the policy has learned, for a saved pool. It must not show what any one token routed, so
+    /// it has no order of use, and no average that the last few calls decide.
     fn export(&self) -> Learned {
         Learned::default()
     }
+
+    /// Adds what [`Self::export`] must leave out.
+    fn export_history(&self, _learned: &mut Learned) {}
 
     /// Takes in what was exported and checked, before there are any candidates.
     fn import(&mut self, _table: &Table, _learned: &Learned) -> Result<(), PlacementError> {

@@ -101,8 +101,8 @@ impl Policy for Tide {
         self.lru.restore(table, key);
     }
 
-    fn export(&self) -> Learned {
-        self.lru.export()
+    fn export_history(&self, learned: &mut Learned) {
+        self.lru.export_history(learned);
     }
 
     fn import(&mut self, table: &Table, learned: &Learned) -> Result<(), PlacementError> {

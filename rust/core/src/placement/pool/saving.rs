@@ -6,14 +6,17 @@ use crate::placement::table::{Key, Table};
 use crate::placement::{Mask, PlacementError, PoolSettings, Snapshot, filled, policy};
 
 impl Pool {
-    /// The pool's settings, residents, counters and what its policy has seen.
-    pub fn snapshot(&self) -> Snapshot {
+    /// The pool's settings, residents, counters and what its policy has learned. Only with `history`
+    /// does it hold anything that shows what single tokens routed.
+    pub fn snapshot(&self, history: bool) -> Snapshot {
         let mut in_use = Vec::new();
         for (region, slots) in self.table.regions.iter().map(|region| &region.slots).enumerate() {
             for (slot, state) in slots.iter().enumerate() {
-                let busy_for = state.busy_until.saturating_sub(self.now) as u16;
+                // The slots that are in flight are those that the latest calls routed.
+                let busy_for =
+                    if history { state.busy_until.saturating_sub(self.now) as u16 } else { 0 };
                 if state.holder.is_some() || busy_for > 0 {
-                    let (expert, prefetched) = (state.holder, state.prefetched);
+                    let (expert, prefetched) = (state.holder, history && state.prefetched);
                     in_use.push(SlotInUse { region, slot, expert, prefetched, busy_for });
                 }
             }
@@ -34,12 +37,12 @@ impl Pool {
             in_use,
             decode_calls: self.decode_calls.clone(),
             stats: self.stats.clone(),
-            learned: self.policy.export(),
+            learned: self.learned(history),
         }
     }
 
-    /// A pool that carries on from `snapshot`. `predictive` learns again from the recent routing,
-    /// so its choices are as good as the original's, but not the same. The other policies' are.
+    /// A pool that carries on from `snapshot`. If that has history, its choices are the
+    /// original's, except under `predictive`, whose choices are as good but not the same.
     pub fn from_snapshot(snapshot: Snapshot) -> Result<Self, PlacementError> {
         let mut settings = PoolSettings {
             policy: snapshot.policy,

@@ -38,8 +38,13 @@ impl Pool {
         Self::assemble(settings, table, policy, &[])
     }
 
-    pub(crate) fn learned(&self) -> Learned {
-        self.policy.export()
+    /// What the policy has learned and, with `history`, what it remembers of single tokens.
+    pub(crate) fn learned(&self, history: bool) -> Learned {
+        let mut learned = self.policy.export();
+        if history {
+            self.policy.export_history(&mut learned);
+        }
+        learned
     }
 
     /// Sorts `keys` so that the one which the policy would keep longest is first.

@@ -16,10 +16,16 @@ use super::regression::{FEATURES, Regression};
 use super::{Seen, Table};
 use crate::placement::PlacementError;
 use crate::placement::memory::{Zeroed, filled};
+use crate::placement::snapshot::{Learned, SavedUsage};
 
 /// A call's share in the averages of use: half-lives of about 8 and 230 calls.
 const FAST: f32 = 0.08;
 const SLOW: f32 = 0.003;
+/// No average falls below this.
+const MIN_SHARE: f32 = 1e-9;
+/// A saved average keeps only its exponent and two more bits. An exact one would tell in which call
+/// a rare expert was last used, and so which experts one token routed.
+const DROPPED_BITS: u32 = 21;
 /// Surprise raises the fast share up to this.
 const MAX_FAST: f32 = 0.6;
 /// How fast the slow average and recall lose their say as surprise grows.
@@ -98,7 +104,7 @@ struct Calls {
 
 pub struct Forecast {
     experts: usize,
-    regression: Regression,
+    pub regression: Regression,
     pub probes: Probes,
     /// Scratch: what the probe says of each expert. It is zero between calls.
     hints: Vec<Floats>,
@@ -144,7 +150,7 @@ impl Forecast {
         let least = 1.0 / calls.all as f32;
         let surprise = evidence.surprise;
         let (fast, slow) = ((FAST + 2.0 * surprise).min(MAX_FAST).max(least), SLOW.max(least));
-        let [slow_trust, recall_trust] = DISTRUST.map(|slope| (1.0 - surprise * slope).max(0.0));
+        let trust = DISTRUST.map(|slope| (1.0 - surprise * slope).max(0.0));
         for (usage, used) in usage.iter_mut().zip(used) {
             let used = floats(simd, used);
             blend(&mut usage.fast, used, fast);
@@ -169,15 +175,8 @@ impl Forecast {
 
         let (patience, relative) = (1.0 / (1.0 - discount), 1.0 / evidence.average);
         for at in 0..width {
-            let unneeded = floats(simd, &unneeded[at]);
-            let features = [
-                f32x16::splat(simd, 1.0),
-                floats(simd, &used[at]),
-                log2(floats(simd, &usage[at].fast) * relative + 0.1),
-                log2(floats(simd, &usage[at].slow) * relative + 0.1) * slow_trust,
-                log2((-unneeded + 1.01) / (unneeded + 0.01)) * recall_trust,
-                floats(simd, &hints[at]),
-            ];
+            let given = [&used[at], &unneeded[at], &hints[at]];
+            let features = features(simd, &usage[at], given, relative, trust);
             if is_sampled {
                 for (stored, feature) in samples[at].iter_mut().zip(features) {
                     feature.store_array(stored);
@@ -201,6 +200,81 @@ impl Forecast {
             new.store_array(&mut waits[at]);
         }
     }
+
+    /// Writes the waits that a layer's averages alone suggest.
+    #[simd]
+    pub fn in_the_long_run<S: Simd>(
+        &self,
+        simd: S,
+        layer: usize,
+        discount: f32,
+        waits: &mut [Floats],
+    ) {
+        let usage = &self.usage[layer * waits.len()..][..waits.len()];
+        let total: f32 = usage.iter().flat_map(|usage| usage.slow).sum();
+        let relative = self.experts as f32 / total.max(1.0);
+        for (usage, waits) in usage.iter().zip(waits) {
+            let given = [&usage.slow, &[1.0; LANES], &[0.0; LANES]];
+            let features = features(simd, usage, given, relative, [1.0; 2]);
+            (self.regression.odds_against(features) / (1.0 - discount)).store_array(waits);
+        }
+    }
+
+    /// By layer: the slow averages, rounded. The fast ones are little more than the last tokens.
+    pub fn export_usage(&self) -> Vec<SavedUsage> {
+        let rarity = |share: f32| {
+            let below_one = 1f32.to_bits().saturating_sub(share.max(MIN_SHARE).to_bits());
+            ((below_one + (1 << (DROPPED_BITS - 1))) >> DROPPED_BITS) as u8
+        };
+        let layers = self.calls.iter().zip(self.usage.chunks(self.hints.len()));
+        let saved = layers.map(|(calls, usage)| SavedUsage {
+            calls: calls.all.min((1.0 / SLOW).ceil() as u64) as u16,
+            rarity: usage
+                .iter()
+                .flat_map(|usage| usage.slow)
+                .take(self.experts)
+                .map(rarity)
+                .collect(),
+        });
+        saved.collect()
+    }
+
+    /// Takes in the weights and the averages, where they were saved.
+    pub fn import(&mut self, learned: &Learned) -> Result<(), PlacementError> {
+        let layers = self.calls.iter_mut().zip(self.usage.chunks_mut(self.hints.len()));
+        for ((calls, usage), saved) in layers.zip(&learned.usage) {
+            for (usage, rarities) in usage.iter_mut().zip(saved.rarity.chunks(LANES)) {
+                for (slow, &rarity) in usage.slow.iter_mut().zip(rarities) {
+                    *slow = f32::from_bits(1f32.to_bits() - (u32::from(rarity) << DROPPED_BITS));
+                }
+                if calls.decode == 0 {
+                    usage.fast = usage.slow;
+                }
+            }
+            calls.all = saved.calls.into();
+        }
+        self.regression.import(&learned.weights)
+    }
+}
+
+/// What the regression is told of 16 experts. `relative` is one over their layer's mean use.
+#[inline(always)]
+fn features<S: Simd>(
+    simd: S,
+    usage: &Usage,
+    [used, unneeded, hints]: [&Floats; 3],
+    relative: f32,
+    [slow_trust, recall_trust]: [f32; 2],
+) -> [f32x16<S>; FEATURES] {
+    let unneeded = floats(simd, unneeded);
+    [
+        f32x16::splat(simd, 1.0),
+        floats(simd, used),
+        log2(floats(simd, &usage.fast) * relative + 0.1),
+        log2(floats(simd, &usage.slow) * relative + 0.1) * slow_trust,
+        log2((-unneeded + 1.01) / (unneeded + 0.01)) * recall_trust,
+        floats(simd, hints),
+    ]
 }
 
 /// The soonness that each expert turned out to have for the decode call [`HORIZON`] calls ago.
@@ -215,5 +289,5 @@ fn outcomes(usage: &[Usage], discount: f32) -> impl Iterator<Item = Floats> {
 #[inline(always)]
 fn blend<S: Simd>(mean: &mut Floats, new: f32x16<S>, share: f32) {
     let old = floats(new.simd, mean);
-    (old + (new - old) * share).max(1e-9).store_array(mean);
+    (old + (new - old) * share).max(MIN_SHARE).store_array(mean);
 }

@@ -38,6 +38,8 @@ use crate::placement::{Isa, Prefill};
 const MARGIN: f32 = 1.2;
 /// The wait, in steps, of an expert that the caller expects.
 const PREFETCHED_WAIT: f32 = 0.5;
+/// A probe that has seen fewer inputs is history: its means are close to single tokens' inputs.
+const MIN_PROBE_INPUTS: u64 = 128;
 
 pub(super) struct Predictive {
     isa: Isa,
@@ -61,10 +63,16 @@ impl Predictive {
         })
     }
 
+    /// The steps for which a slot's content lasts.
+    #[inline(always)]
+    fn turnover(&self, table: &Table) -> f32 {
+        table.slot_count() as f32 / (self.misses.average * table.layers as f32)
+    }
+
     /// Remembers a call that routes to some expert, and forecasts its layer anew.
     #[simd]
     fn learn<S: Simd>(&mut self, simd: S, table: &Table, seen: &Seen<'_>) {
-        let turnover = table.slot_count() as f32 / (self.misses.average * table.layers as f32);
+        let turnover = self.turnover(table);
         self.evidence.read(table, seen);
         self.evidence.surprise = self.misses.surprise();
         if let Some(recall) = &mut self.recall {
@@ -153,19 +161,34 @@ impl Policy for Predictive {
     }
 
     fn export(&self) -> Learned {
-        let steps = self.recall.as_ref().map(|recall| recall.history.steps()).unwrap_or_default();
         Learned {
-            steps,
-            probes: self.forecast.probes.export(),
+            usage: self.forecast.export_usage(),
+            weights: self.forecast.regression.export(),
+            probes: self.forecast.probes.export(MIN_PROBE_INPUTS),
             misses_per_call: Some(self.misses.average),
             ..Learned::default()
         }
     }
 
+    fn export_history(&self, learned: &mut Learned) {
+        learned.steps =
+            self.recall.as_ref().map(|recall| recall.history.steps()).unwrap_or_default();
+        learned.probes = self.forecast.probes.export(0);
+    }
+
     fn import(&mut self, table: &Table, learned: &Learned) -> Result<(), PlacementError> {
         self.misses = Misses::new(learned.misses_per_call.unwrap_or(self.misses.average));
         self.forecast.probes.import(&learned.probes)?;
+        self.forecast.import(learned)?;
+        let discount = discount(self.turnover(table));
+        for layer in 0..learned.usage.len() {
+            with_simd!(self.isa, simd => {
+                self.forecast.in_the_long_run(simd, layer, discount, self.queue.visit(simd, layer));
+            });
+        }
         let mut demand = Demand::new(table, false)?;
-        learned.steps.iter().try_for_each(|step| self.relearn(table, &mut demand, step))
+        learned.steps.iter().try_for_each(|step| self.relearn(table, &mut demand, step))?;
+        // What was saved has the steps in it already.
+        self.forecast.import(learned)
     }
 }

@@ -145,8 +145,11 @@ impl Probes {
         Some(expectations)
     }
 
-    /// By layer, or empty if no input has come.
-    pub fn export(&self) -> Vec<SavedProbe> {
+    /// By layer, or empty if no input has come, or if some layer has had fewer than `least`.
+    pub fn export(&self, least: u64) -> Vec<SavedProbe> {
+        if self.by_layer.iter().any(|probe| (1..least).contains(&probe.count)) {
+            return Vec::new();
+        }
         let saved = |probe: &Probe| SavedProbe {
             count: probe.count,
             means: probe.means.concat(),

@@ -5,6 +5,8 @@ use fearless_simd::f32x16;
 use fearless_simd::prelude::*;
 
 use super::math::{Floats, LANES, exp2, floats};
+use crate::placement::PlacementError;
+use crate::placement::snapshot::require;
 
 /// A constant, use in this call, the fast and the slow average of use, recall's odds, and what the
 /// router's input says.
@@ -26,6 +28,17 @@ pub struct Regression {
 impl Regression {
     pub fn new() -> Self {
         Self { weights: FIRST_WEIGHTS, curvature: [[0.0; FEATURES]; FEATURES] }
+    }
+
+    pub fn export(&self) -> Vec<f32> {
+        self.weights.to_vec()
+    }
+
+    /// Takes in what was exported. Weights of other features, from another version, are left out.
+    pub fn import(&mut self, weights: &[f32]) -> Result<(), PlacementError> {
+        require(weights.iter().all(|weight| weight.abs() <= MAX_WEIGHT), "weights")?;
+        self.weights = weights.try_into().unwrap_or(self.weights);
+        Ok(())
     }
 
     #[inline(always)]
