@@ -446,7 +446,13 @@ class SimulationResult:
         """
 
 class CheckpointError(ValueError):
-    """A file of a checkpoint cannot be used."""
+    """A file of a checkpoint cannot be used.
+
+    `is_changed` is true if the file no longer holds the bytes that were read from it. Unlike after
+    an I/O error, trying again does not help: the model must be loaded again.
+    """
+
+    is_changed: bool
 
 class DenseModelError(CheckpointError):
     """The checkpoint is valid, but its model has no routed experts."""
@@ -567,6 +573,8 @@ class Checkpoint:
         After an error, any of the slots may be partly written, so cancel the placement that `loads`
         came from.
         """
+    def _watch_other_weights(self) -> None: ...
+    def _check_paths(self) -> None: ...
 
 @final
 class PendingRead:

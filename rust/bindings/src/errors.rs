@@ -16,7 +16,10 @@ pyo3::create_exception!(
     moeplace,
     CheckpointError,
     PyValueError,
-    "A file of a checkpoint cannot be used."
+    "A file of a checkpoint cannot be used.
+
+`is_changed` is true if the file no longer holds the bytes that were read from it. Unlike after
+an I/O error, trying again does not help: the model must be loaded again."
 );
 
 pyo3::create_exception!(
@@ -41,10 +44,13 @@ pub fn refused(error: PlacementError) -> PyErr {
 pub fn bad_file(error: checkpoint::CheckpointError) -> PyErr {
     let message = error.to_string();
     if error.is_dense() {
-        DenseModelError::new_err(message)
-    } else {
-        CheckpointError::new_err(message)
+        return DenseModelError::new_err(message);
     }
+    let raised = CheckpointError::new_err(message);
+    if !error.is_changed() {
+        return raised;
+    }
+    Python::attach(|py| raised.value(py).setattr("is_changed", true)).err().unwrap_or(raised)
 }
 
 pub fn bad_request(error: RequestError) -> PyErr {

@@ -165,7 +165,7 @@ impl<'a> Node<'a> {
 
     fn begin(&self, model: &Model, calls: &mut Calls) -> Outcome {
         // The other weights are read through the mapping, so hits alone could mix two versions too.
-        model.checkpoint.check_unchanged()?;
+        model.checkpoint.check()?;
         let Stack { layer, part, .. } = self.stack;
         calls.ids.clear();
         calls.ids.extend(self.routing());

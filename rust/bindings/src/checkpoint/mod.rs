@@ -29,7 +29,9 @@ use crate::arrays::{self, SlotBuffer};
 use crate::errors::{CheckpointError, DenseModelError, bad_file, bad_request};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("CheckpointError", module.py().get_type::<CheckpointError>())?;
+    let error = module.py().get_type::<CheckpointError>();
+    error.setattr("is_changed", false)?;
+    module.add("CheckpointError", error)?;
     module.add("DenseModelError", module.py().get_type::<DenseModelError>())?;
     module.add_class::<Checkpoint>()?;
     module.add_class::<CacheStats>()?;
@@ -216,6 +218,17 @@ impl Checkpoint {
         // SAFETY: the pending read keeps `out` alive, and callers are told to leave those slots alone.
         let read = py.detach(|| unsafe { self.0.start_read(&loads, out.slots_of(&loads), direct) });
         PendingRead::finish_or_return(py, read.map_err(bad_request)?, out, wait)
+    }
+
+    /// Takes the checksums of all weights but the routed experts, before an engine copies them from
+    /// the files itself.
+    fn _watch_other_weights(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.watch(self.0.other_tensors())).map_err(bad_file)
+    }
+
+    /// Raises `CheckpointError` unless the files at the shards' paths hold all that was read so far.
+    fn _check_paths(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.check_paths()).map_err(bad_file)
     }
 
     fn __repr__(&self) -> String {

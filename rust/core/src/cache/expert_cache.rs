@@ -8,8 +8,8 @@ use super::look_ahead::LookAhead;
 use super::schedule::Schedule;
 use super::slots::{Opener, Resident, Slots, Status};
 use super::{CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
+use crate::checkpoint::Checkpoint;
 use crate::checkpoint::queue::Priority;
-use crate::checkpoint::{Checkpoint, CheckpointError};
 use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
 use crate::replay::{Recorder, Recording};
 
@@ -60,6 +60,7 @@ impl ExpertCache {
         }
         let (layout, memory) = Layout::new(&checkpoint, parts.as_deref(), room)?;
         let experts = checkpoint.profile().num_experts;
+        checkpoint.keep_open()?;
         Ok(Self {
             pool: new_pool(&layout, experts, policy, &Learned::default())?,
             schedule: Schedule::default(),
@@ -168,33 +169,22 @@ impl ExpertCache {
     /// Empties every slot and reopens the checkpoint, even if its weights have changed. The engine
     /// must then reload its non-expert weights too.
     pub fn reopen(&mut self) -> Result<(), CacheError> {
-        self.switch_files(true)
-    }
-
-    /// Recovers from a failed read. Files that were only touched or copied are reopened. Files
-    /// whose weights changed are refused, as they would not match the weights that the engine
-    /// holds.
-    #[cold]
-    pub(super) fn recover(&mut self) -> Result<(), CacheError> {
-        if self.checkpoint().check_unchanged().is_err() {
-            self.switch_files(false)?;
-        }
-        self.has_failed = false;
-        Ok(())
-    }
-
-    fn switch_files(&mut self, accepts_other_values: bool) -> Result<(), CacheError> {
         let fresh = self.checkpoint().reopen()?;
+        fresh.keep_open()?;
         let fingerprint = fresh.fingerprint()?;
-        if fingerprint != self.fingerprint && !accepts_other_values {
-            let cause = "its weights were changed since the checkpoint was opened: load the rest of \
-                the model again, and call reopen()";
-            return Err(CheckpointError::new(fresh.path(), cause).into());
-        }
         self.clear();
         self.look_ahead = LookAhead::new(&fresh);
         (self.slots.checkpoint, self.fingerprint, self.has_failed) =
             (Arc::new(fresh), fingerprint, false);
+        Ok(())
+    }
+
+    /// After a failed read, calls go on only if the files still hold the weights that the engine
+    /// has.
+    #[cold]
+    pub(super) fn recover(&mut self) -> Result<(), CacheError> {
+        self.checkpoint().check()?;
+        self.has_failed = false;
         Ok(())
     }
 

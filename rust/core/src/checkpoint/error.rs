@@ -12,11 +12,22 @@ pub struct CheckpointError {
     path: PathBuf,
     cause: String,
     is_dense: bool,
+    is_changed: bool,
 }
 
 impl CheckpointError {
     pub(crate) fn new(path: &Path, cause: impl Display) -> Self {
-        Self { path: path.to_owned(), cause: cause.to_string(), is_dense: false }
+        Self { path: path.to_owned(), cause: cause.to_string(), is_dense: false, is_changed: false }
+    }
+
+    pub(super) fn changed(self) -> Self {
+        Self { is_changed: true, ..self }
+    }
+
+    /// Whether a file no longer holds the bytes that were read from it: it has others, or was cut.
+    /// Unlike with an I/O error, trying again does not help, and the model must be loaded again.
+    pub fn is_changed(&self) -> bool {
+        self.is_changed
     }
 
     /// Whether the files are valid, but hold a dense model, which has no routed experts.

@@ -115,7 +115,7 @@ impl Checkpoint {
 
     /// The files that hold the tensors.
     pub fn shards(&self) -> impl Iterator<Item = &Path> {
-        self.cache.shards.iter().map(|shard| shard.path.as_path())
+        self.cache.files.shards.iter().map(|shard| shard.path.as_path())
     }
 
     /// The shard cache's counters.

@@ -5,6 +5,7 @@
 //! Both ways open their files, called shards, through one LRU cache.
 
 mod catalog;
+mod checksums;
 pub(crate) mod direct;
 mod error;
 mod experts;
@@ -26,9 +27,11 @@ mod routers;
 mod shard;
 mod shard_cache;
 mod source;
+mod stamp;
 mod tensor;
 #[cfg(test)]
 pub(crate) mod testing;
+mod verification;
 mod versions;
 mod views;
 

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::error::CheckpointError;
 use super::queue::Source;
-use super::shard::{OpenShard, Shard};
+use super::shard::{OpenShard, Shard, Version};
+use super::verification::Verifier;
 use crate::fork::PerProcess;
 
 /// The shard cache's counters. A call counts one hit or miss for each distinct shard that it uses.
@@ -29,7 +30,7 @@ struct State {
 }
 
 pub(super) struct ShardCache {
-    pub shards: Vec<Arc<Shard>>,
+    pub files: Verifier,
     pub capacity: usize,
     state: PerProcess<State>,
 }
@@ -43,7 +44,7 @@ pub(super) type Held = [(usize, Arc<OpenShard>)];
 
 impl ShardCache {
     pub fn new(shards: Vec<Arc<Shard>>, capacity: usize) -> Self {
-        Self { shards, capacity, state: PerProcess::default() }
+        Self { files: Verifier::new(shards), capacity, state: PerProcess::default() }
     }
 
     pub fn stats(&self) -> CacheStats {
@@ -82,7 +83,15 @@ impl ShardCache {
     }
 
     pub fn lease(self: &Arc<Self>, shard: usize, direct: bool) -> Arc<Lease> {
-        Arc::new(Lease { cache: Arc::clone(self), shard, direct, open: OnceLock::new() })
+        let before = self.files.shards[shard].trusted();
+        Arc::new(Lease { cache: Arc::clone(self), shard, direct, before, open: OnceLock::new() })
+    }
+
+    /// Makes the next read of a `shard` open its path again.
+    pub fn close(&self, shard: usize) {
+        let state = &mut *self.state.lock();
+        state.open.retain(|&(other, _)| other != shard);
+        self.files.shards[shard].close();
     }
 
     /// The distinct shards of `wanted`, in order of first appearance. If they cannot all be held,
@@ -115,7 +124,7 @@ impl ShardCache {
         }
         for shard in absent {
             // Open before evicting, so that a failed open evicts nothing.
-            let entry = (shard, Arc::new(self.shards[shard].open()?));
+            let entry = (shard, Arc::new(self.files.shards[shard].open()?));
             state.stats.misses += 1;
             if state.open.len() == self.capacity {
                 state.open.remove(0);
@@ -133,6 +142,9 @@ pub(super) struct Lease {
     cache: Arc<ShardCache>,
     pub shard: usize,
     direct: bool,
+    /// The version that was trusted before any of its reads. Once the file has another stamp, they
+    /// take longer to confirm, so a lease should not outlive the request that it was made for.
+    before: Version,
     open: OnceLock<Result<Arc<OpenShard>, CheckpointError>>,
 }
 
@@ -144,17 +156,18 @@ impl Lease {
 
 impl Source for Lease {
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), CheckpointError> {
-        self.open().map_err(Clone::clone)?.read(offset, out, self.direct)
+        self.cache.files.read(self.open().map_err(Clone::clone)?, offset, out, self.direct)
     }
 
     fn direct_file(&self) -> Option<RawFd> {
         // Opening a file can take long, so that is left to a thread.
         let is_open = || self.cache.state.lock().open.iter().any(|&(shard, _)| shard == self.shard);
         let open = (self.direct && is_open()).then(|| self.open().ok())??;
-        open.direct().map(AsRawFd::as_raw_fd)
+        // So is a file whose stamp says too little, as confirming a read may then take another.
+        open.direct().filter(|_| !open.shard.first.can_be_kept()).map(AsRawFd::as_raw_fd)
     }
 
-    fn confirm(&self, _offset: u64, _bytes: &[u8]) -> bool {
-        self.open().is_ok_and(|open| open.check_version().is_ok())
+    fn confirm(&self, offset: u64, bytes: &[u8]) -> bool {
+        self.open().is_ok_and(|open| self.cache.files.confirm(open, self.before, offset, bytes))
     }
 }

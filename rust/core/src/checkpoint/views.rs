@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
+use super::verification::samples;
 use super::{Checkpoint, CheckpointError, ExpertId, Tensor};
 use crate::model::Encoding;
 
@@ -24,13 +25,14 @@ pub struct View<'a> {
 impl Checkpoint {
     /// A view of one of this checkpoint's tensors.
     pub fn view<'a>(&self, tensor: &'a Tensor) -> Result<View<'a>, CheckpointError> {
-        Ok(self.maps([tensor.shard])?.view(tensor, &tensor.shape, 0))
+        Ok(self.maps(&[(tensor, 0, tensor.bytes)])?.view(tensor, &tensor.shape, 0))
     }
 
     /// For each of this checkpoint's `experts`, views of its parts.
     pub fn fetch(&self, experts: &[ExpertId]) -> Result<Vec<Vec<View<'_>>>, CheckpointError> {
         let parts = experts.iter().flat_map(|&id| self.parts(id));
-        let maps = self.maps(parts.map(|(_, tensor, _)| tensor.shard))?;
+        let ranges: Vec<_> = parts.map(|(part, tensor, skip)| (tensor, skip, part.bytes)).collect();
+        let maps = self.maps(&ranges)?;
         let views = |&id| {
             self.parts(id)
                 .map(|(part, tensor, skip)| maps.view(tensor, &part.shape, skip))
@@ -39,13 +41,18 @@ impl Checkpoint {
         Ok(experts.iter().map(views).collect())
     }
 
-    /// Maps the `shards`. Reading a map of a truncated file kills the process (SIGBUS), so every
-    /// call first checks that the files are unchanged.
-    fn maps(&self, shards: impl IntoIterator<Item = usize>) -> Result<Maps, CheckpointError> {
-        let mut maps = Vec::new();
-        self.cache.lend(shards, |held| {
+    /// Maps the shards of some `ranges`: each a tensor, an offset in it and a length.
+    ///
+    /// Reading a map of a truncated file kills the process (SIGBUS), so every call first checks the
+    /// files. A view may never be read, so only a sample of it gets a checksum.
+    fn maps(&self, ranges: &[(&Tensor, u64, u64)]) -> Result<Maps, CheckpointError> {
+        let (files, mut maps) = (&self.cache.files, Vec::new());
+        self.cache.lend(ranges.iter().map(|(tensor, ..)| tensor.shard), |held| {
             for (number, shard) in held {
-                shard.check()?;
+                files.check(shard)?;
+                let own = ranges.iter().filter(|(tensor, ..)| tensor.shard == *number);
+                own.flat_map(|&(tensor, skip, bytes)| samples(tensor.offset + skip, bytes, 1))
+                    .try_for_each(|sample| files.watch(shard, sample, false, &mut Vec::new()))?;
                 maps.push((*number, Arc::clone(shard.map()?)));
             }
             Ok(())
