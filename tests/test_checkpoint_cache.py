@@ -160,25 +160,17 @@ def test_a_pending_read_keeps_its_buffer_and_finishes_when_dropped(tmp_path, ten
 
 
 @pytest.mark.parametrize("is_open", [False, True])
-@pytest.mark.parametrize(
-    ("change", "message"), [("cut", "was cut from"), ("replaced", "changed or replaced")]
-)
-def test_a_shard_that_changed_is_caught(tmp_path, is_open, change, message):
+def test_a_shard_that_was_cut_is_caught(tmp_path, is_open):
     write_family(tmp_path)
-    checkpoint, path = Checkpoint(tmp_path), tmp_path / "model.safetensors"
+    checkpoint = Checkpoint(tmp_path)
     out = slots_for(checkpoint, 1)
     if is_open:
         checkpoint.expert(0, 0)
-    if change == "cut":
-        os.truncate(path, 100)
-    else:
-        shutil.copy2(path, tmp_path / "new").replace(path)
+    os.truncate(tmp_path / "model.safetensors", 100)
     pending = checkpoint.read_into([[2, 3, 0]], out, wait=False, direct=True)
     actions = [pending.wait, pending.wait, lambda: checkpoint.read_into([[2, 3, 0]], out)]
-    if change == "cut" or not is_open:  # A view of an open file that lost its name is still right.
-        actions.append(lambda: checkpoint.expert(2, 3))
-    for action in actions:
-        with pytest.raises(CheckpointError, match=f"model.safetensors: .*{message}"):
+    for action in [*actions, lambda: checkpoint.expert(2, 3)]:
+        with pytest.raises(CheckpointError, match=r"model\.safetensors: it was cut from"):
             action()
 
 

@@ -194,15 +194,8 @@ def test_it_goes_on_when_a_file_that_was_cut_is_whole_again(cache, tmp_path):
         serve(cache, layer, range(16), copy)
 
 
-def test_other_weights_are_served_only_after_reopen_and_never_beside_the_old(cache, tmp_path):
-    old = Checkpoint(write_stacks(tmp_path, [4096] * 3))
-    serve(cache, 0, [0, 1], old)
-    write_stacks(tmp_path / "model", [4096] * 3, seed=1)
-    for cause in ("changed or replaced", "call reopen"):
-        with pytest.raises(CheckpointError, match=cause):
-            serve(cache, 0, [0, 2], old)
-    cache.reopen()
-    serve(cache, 0, [0, 1, 2], Checkpoint(tmp_path / "model"))
+def test_reopen_refuses_another_model(cache, tmp_path):
     write_stacks(tmp_path / "model", [2048] * 3)
-    with pytest.raises(CheckpointError, match="another model"):
+    with pytest.raises(CheckpointError, match="another model") as caught:
         cache.reopen()
+    assert caught.value.is_changed

@@ -15,6 +15,7 @@ __all__ = [
     "SMALL_FILES",
     "AutomaticPlannerPolicy",
     "CacheStats",
+    "ChangedFileError",
     "Checkpoint",
     "CheckpointError",
     "Counters",
@@ -453,6 +454,9 @@ class CheckpointError(ValueError):
     """
 
     is_changed: bool
+
+class ChangedFileError(CheckpointError):
+    """The `CheckpointError` whose `is_changed` is true."""
 
 class DenseModelError(CheckpointError):
     """The checkpoint is valid, but its model has no routed experts."""

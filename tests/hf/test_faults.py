@@ -11,10 +11,11 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 import moeplace
 import tiny
+from file_changes import HARMLESS, rewrite
 from moeplace import CheckpointError, Hardware, PlanError, hf
 from tiny import logits, planned, resident, room
 
@@ -36,6 +37,24 @@ def interrupted_after(seconds):
         signal.signal(signal.SIGALRM, previous)
 
 
+def negate(file):
+    """Rewrites it with other weights, but with the same header, size and time."""
+    whole = file.read_bytes()
+    values = save({name: -tensor for name, tensor in load_file(file).items()})
+    start = 8 + int.from_bytes(whole[:8], "little")
+    rewrite(file, whole[:start] + values[start - len(whole) :])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_same_bytes_go_on_being_served(saved, tmp_path, way):
+    expected = logits(resident(saved("mixtral")))
+    for name, change in HARMLESS.items():
+        folder = shutil.copytree(saved("mixtral"), tmp_path / name)
+        model = hf.load(folder, device="cpu", **WAYS[way](folder))
+        change(folder / "model.safetensors")
+        assert torch.equal(logits(model), expected), name
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_after_a_read_error_the_output_is_right(saved, tmp_path, way):
     folder = shutil.copytree(saved("mixtral"), tmp_path / "model")
@@ -55,11 +74,13 @@ def test_two_versions_of_the_files_are_never_mixed(saved, tmp_path, way):
     folder = shutil.copytree(saved("mixtral"), tmp_path / "model")
     file, model = folder / "model.safetensors", hf.load(folder, device="cpu", **WAYS[way](folder))
     logits(model)
-    save_file({name: -tensor for name, tensor in load_file(file).items()}, file)
-    with pytest.raises(CheckpointError, match="since the checkpoint was opened"):
+    negate(file)
+    with pytest.raises(CheckpointError, match="since the checkpoint was opened") as caught:
         logits(model)
+    assert caught.value.is_changed
     assert torch.equal(logits(model), logits(resident(folder)))
-    tiny.save(folder, "mixtral", intermediate_size=16)
+    other = tiny.save(tmp_path / "other", "mixtral", intermediate_size=16)
+    rewrite(file, (other / file.name).read_bytes())
     for cause in ("model.safetensors", "another model"):
         with pytest.raises(CheckpointError, match=cause):
             logits(model)
@@ -83,7 +104,7 @@ def test_after_ctrl_c_at_any_moment_the_output_is_right(saved, way):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_threads_get_right_logits_or_an_error_while_the_file_is_touched(saved, tmp_path, way):
+def test_threads_get_right_logits_while_the_file_is_touched(saved, tmp_path, way):
     folder, ids = shutil.copytree(saved("mixtral"), tmp_path / "model"), torch.arange(1, 13)[None]
     model, wanted = hf.load(folder, device="cpu", **WAYS[way](folder)), resident(folder)(ids).logits
 
@@ -91,20 +112,17 @@ def test_threads_get_right_logits_or_an_error_while_the_file_is_touched(saved, t
     def attempt(number):
         if number % 7 == 0:
             os.utime(folder / "model.safetensors")
-        try:
-            return "right" if torch.equal(model(ids).logits, wanted) else "wrong"
-        except CheckpointError:
-            return "refused"
+        return torch.equal(model(ids).logits, wanted)
 
     with ThreadPoolExecutor(4) as threads:
-        assert set(threads.map(attempt, range(100), timeout=120)) == {"right", "refused"}
+        assert all(threads.map(attempt, range(100), timeout=120))
 
 
 def test_a_kv_cache_from_before_the_files_were_read_again_is_refused(saved, tmp_path):
     folder, ids = shutil.copytree(saved("mixtral"), tmp_path / "model"), torch.arange(1, 13)[None]
     model = hf.load(folder, device="cpu", memory=room(folder, 6))
     cache = model(ids).cache
-    os.utime(folder / "model.safetensors")
+    negate(folder / "model.safetensors")
     with pytest.raises(CheckpointError, match="changed or replaced"):
         model(ids)
     with pytest.raises(CheckpointError, match="start the request again"):

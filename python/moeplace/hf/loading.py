@@ -76,15 +76,16 @@ def load(
     for module, weights in zip(empty.experts.values(), matched, strict=True):
         for name in weights:
             delattr(module, name)
-    non_experts = NonExpertWeights(empty, checkpoint, sources)
 
-    # Reopen with the parts of each weight adjacent in a slot, so that one view covers them.
+    # Reopen with the parts of each weight adjacent in a slot, so that one view covers them. Every
+    # weight is read through this checkpoint, which keeps them to one version of the files.
     order = [part for weights in matched for weight in weights.values() for part in weight.parts]
     checkpoint = Checkpoint(
         folder,
         max_cached_shards=(plan or AutomaticPlannerPolicy()).max_cached_shards,
         part_order=list(dict.fromkeys(order)),
     )
+    non_experts = NonExpertWeights(empty, checkpoint, sources)
     stored, sizes = (
         checkpoint.profile.replace(name=source),
         list(map(non_experts.size, empty.layers)),

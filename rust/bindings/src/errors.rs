@@ -24,6 +24,13 @@ an I/O error, trying again does not help: the model must be loaded again."
 
 pyo3::create_exception!(
     moeplace._native,
+    ChangedFileError,
+    CheckpointError,
+    "The `CheckpointError` whose `is_changed` is true."
+);
+
+pyo3::create_exception!(
+    moeplace._native,
     DenseModelError,
     CheckpointError,
     "The checkpoint is valid, but its model has no routed experts."
@@ -44,13 +51,12 @@ pub fn refused(error: PlacementError) -> PyErr {
 pub fn bad_file(error: checkpoint::CheckpointError) -> PyErr {
     let message = error.to_string();
     if error.is_dense() {
-        return DenseModelError::new_err(message);
+        DenseModelError::new_err(message)
+    } else if error.is_changed() {
+        ChangedFileError::new_err(message)
+    } else {
+        CheckpointError::new_err(message)
     }
-    let raised = CheckpointError::new_err(message);
-    if !error.is_changed() {
-        return raised;
-    }
-    Python::attach(|py| raised.value(py).setattr("is_changed", true)).err().unwrap_or(raised)
 }
 
 pub fn bad_request(error: RequestError) -> PyErr {

@@ -26,12 +26,15 @@ pub use views::dtype;
 
 use crate::arguments::{count, index, integers, shared_array, value_error};
 use crate::arrays::{self, SlotBuffer};
-use crate::errors::{CheckpointError, DenseModelError, bad_file, bad_request};
+use crate::errors::{ChangedFileError, CheckpointError, DenseModelError, bad_file, bad_request};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let error = module.py().get_type::<CheckpointError>();
-    error.setattr("is_changed", false)?;
-    module.add("CheckpointError", error)?;
+    let (any, changed) =
+        (module.py().get_type::<CheckpointError>(), module.py().get_type::<ChangedFileError>());
+    any.setattr("is_changed", false)?;
+    changed.setattr("is_changed", true)?;
+    module.add("CheckpointError", any)?;
+    module.add("ChangedFileError", changed)?;
     module.add("DenseModelError", module.py().get_type::<DenseModelError>())?;
     module.add_class::<Checkpoint>()?;
     module.add_class::<CacheStats>()?;
