@@ -3,6 +3,8 @@
 import csv
 import os
 import re
+import struct
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -53,6 +55,11 @@ def contents(placement):
     arrays = {name: getattr(placement, name) for name in ("slots", "loads", "evicted", "unplaced")}
     plain = {name: (array.dtype, array.shape, array.tolist()) for name, array in arrays.items()}
     return plain | {"hits": placement.hits, "mode": placement.mode}
+
+
+def sealed(body, version=1):
+    """A saved pool with this body."""
+    return b"MOEPOOL\n" + struct.pack("<IIQ", version, zlib.crc32(body), len(body)) + body
 
 
 def examples(page):

@@ -140,3 +140,18 @@ def test_no_child_outlives_it(tmp_path, ending):
     assert len(children) == 3
     assert eventually(lambda: are_gone(children), patience=30)
     assert not list(scratch.iterdir())
+
+
+@needs_plugin
+@pytest.mark.parametrize("flags", ["", "--no-state"])
+def test_every_models_old_state_is_made_private(command, tmp_path, flags):
+    (folder := tmp_path / "cache" / "moeplace").mkdir(parents=True)
+    states = [folder / name for name in ("other.moecache", ".killed.moecache.x1Y2z3")]
+    for path in states:
+        path.write_bytes(b"MOECACHE")
+    for path in (folder, *states):
+        path.chmod(0o755)
+    refusal(command, f"serve m.gguf --port 0 --api-key {KEY} --llama-server ./engine {flags}")
+    assert [path.stat().st_mode & 0o077 for path in (folder, *states)] == [0, 0, 0]
+    _, environment = json.loads((tmp_path / "engine.json").read_bytes())
+    assert ("MOEPLACE_LLAMA_STATE" in environment) == (not flags)

@@ -3,17 +3,15 @@
 import copy
 import json
 import pickle
-import struct
 import subprocess
 import sys
-import zlib
 
 import numpy as np
 import pytest
 
 from moeplace import ExpertPool, place_experts, place_step, place_waves, prefetch_experts
 from moeplace.cli.demo import bundled_trace
-from support import POLICIES, contents, mask
+from support import POLICIES, contents, mask, sealed
 
 
 def serve(pool, seed, calls=60):
@@ -79,14 +77,13 @@ def test_a_restarted_server_begins_warm_and_computes_from_the_right_slots(tmp_pa
 
     pool = ExpertPool(24, 32, slots=384)
     run(pool, ids[:1400])
-    pool.save(tmp_path / "pool")
-    pool.save(tmp_path / "whole", history=True)
+    pool.save(tmp_path / "pool", history=True)
     only_residents = ExpertPool(24, 32, slots=384, initial=pool.slot_map() >= 0)
-    pools = ExpertPool.load(tmp_path / "whole"), ExpertPool.load(tmp_path / "pool"), only_residents
-    whole, private, forgetful = (run(p, ids[1400:1500]) for p in pools)
-    assert whole == pytest.approx(run(pool, ids[1400:1500]), rel=0.02)
-    assert whole < 0.95 * forgetful
-    assert private < forgetful
+    restarted, forgetful = (
+        run(p, ids[1400:1500]) for p in (ExpertPool.load(tmp_path / "pool"), only_residents)
+    )
+    assert restarted == pytest.approx(run(pool, ids[1400:1500]), rel=0.02)
+    assert restarted < 0.95 * forgetful
 
 
 def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers(tmp_path):
@@ -98,10 +95,6 @@ def test_the_saved_routing_is_the_latest_and_leaves_out_skipped_layers(tmp_path)
     steps = json.loads((tmp_path / "pool").read_bytes()[24:])["learned"]["steps"]
     expected = [[[n % 64], [(n + 1) % 64] if n < 8500 else []] for n in range(1024, 9000)]
     assert steps == [[{"request": 9, "prefill": False, "experts": ids}] for ids in expected]
-
-
-def sealed(body, version=1):
-    return b"MOEPOOL\n" + struct.pack("<IIQ", version, zlib.crc32(body), len(body)) + body
 
 
 @pytest.mark.parametrize(

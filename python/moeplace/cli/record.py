@@ -4,10 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from moeplace import Trace
 from moeplace.cli.inputs import check_output, naming, read_text
 from moeplace.cli.running import add_model_flags, checked_prompt, open_runner
 
@@ -38,8 +38,10 @@ def run(arguments: argparse.Namespace) -> None:
         for prompt in track(prompts, "recording", console=Console(stderr=True)):
             runner.answer(prompt, lambda _: None)
 
-    trace = Trace.load(output)
-    tokens, decoded = len(trace.prefill), int((~trace.prefill).sum())
+    # The ids may be too many for memory.
+    with np.load(output) as arrays:
+        prefill = arrays["prefill"]
+    tokens, decoded = len(prefill), int((~prefill).sum())
     if arguments.json:
         counts = {"prompts": len(prompts), "tokens": tokens, "decode_tokens": decoded}
         print(json.dumps({"trace": arguments.output} | counts))

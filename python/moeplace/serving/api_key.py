@@ -22,8 +22,8 @@ def chosen(flag: str | None) -> str | None:
 
 
 def admits(key: str | None, method: str, path: str, authorization: str) -> bool:
-    """Whether a request may go on. Health checks and a browser's preflight carry no key."""
-    if key is None or method == "OPTIONS" or (method, path) == ("GET", "/health"):
+    """Whether a request may go on. Health checks carry no key."""
+    if key is None or (method, path) == ("GET", "/health"):
         return True
     scheme, _, sent = authorization.partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(sent.strip().encode(), key.encode())

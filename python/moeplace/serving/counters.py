@@ -1,5 +1,6 @@
 """The cache's counters, from the file that the engine's process keeps them in."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,25 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
+
+
+def continued(text: str, earlier: str) -> str:
+    """A cache's metrics, with the counts of the `earlier` cache that it took over from added."""
+    values = _samples(text)
+    for name, value in _samples(earlier).items():
+        if name.endswith("_total"):
+            values[name] += value
+    hits, loads = values["moeplace_hits_total"], values["moeplace_loads_total"]
+    values["moeplace_hit_rate"] = hits / max(hits + loads, 1)
+    lines = ((line, line.partition(" ")[0]) for line in text.splitlines())
+    return "".join(
+        f"{line}\n" if name == "#" else f"{name} {values[name]}\n" for line, name in lines
+    )
+
+
+def _samples(text: str) -> dict[str, float]:
+    pairs = (line.split() for line in text.splitlines() if not line.startswith("#"))
+    return {name: json.loads(value) for name, value in pairs}
 
 
 class Counters(Collector):

@@ -10,7 +10,7 @@ from mlx_lm import server
 
 import moeplace
 from moeplace.serving import api_key
-from moeplace.serving.worker import Job, Reporter, fail
+from moeplace.serving.worker import Job, Reporter, ending_if_unreadable, fail
 
 JOB = Job.from_environment()
 KEY = os.environ.get(api_key.VARIABLE)
@@ -27,10 +27,12 @@ def _load(path: str, **keywords: Any) -> Any:
         JOB.path,
         memory=JOB.memory,
         policy=JOB.policy,
-        state=JOB.state,
         tokenizer_config=keywords["tokenizer_config"],
         return_config=True,
     )
+    # The model has a class of its own.
+    kind: Any = type(loaded[0])
+    kind.__call__ = ending_if_unreadable(kind.__call__, fail)
     REPORTER.start(moeplace.mlx.cache_of(loaded[0]))
     return loaded
 
@@ -60,7 +62,11 @@ class _Handler(server.APIHandler):
             return False
         if api_key.admits(KEY, self.command, self.path, self.headers.get("Authorization", "")):
             return True
-        self._reply(401, api_key.REFUSAL)
+        if self.command == "OPTIONS" and "Access-Control-Request-Method" in self.headers:
+            # A browser asks this before it sends a key. The answer is only the CORS headers.
+            self._reply(204, b"")
+        else:
+            self._reply(401, api_key.REFUSAL)
         return False
 
     def handle_models_request(self) -> None:

@@ -7,9 +7,12 @@ import os
 import re
 import signal
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import typer
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from transformers.cli import serve
 from transformers.cli.serving import model_manager, server
 
@@ -17,7 +20,7 @@ import moeplace
 from moeplace.hf.observing import cache_of
 from moeplace.hf.tokenizing import load_tokenizer
 from moeplace.serving import api_key
-from moeplace.serving.worker import Job, Reporter, fail
+from moeplace.serving.worker import Job, Reporter, ending_if_unreadable, fail
 
 _build_server = server.build_server
 
@@ -51,12 +54,40 @@ class Loader(model_manager.ModelLoader):
             device=None if device == "auto" else device,
             dtype=self.dtype,
             policy=job.policy,
-            state=job.state,
         )
         if self.attn_implementation is not None:
             model.set_attn_implementation(self.attn_implementation)
+        model.forward = ending_if_unreadable(model.forward, _leave_cause)
         reporter.start(cache_of(model))
         return model
+
+
+def _cause_file() -> Path:
+    return Path(Job.from_environment().counters).with_name("cause")
+
+
+def _leave_cause(error: Exception) -> NoReturn:
+    """Ends the model's process. The server learns only its status, so the cause goes in a file."""
+    try:
+        _cause_file().write_bytes(os.fsencode(str(error)))
+    finally:
+        os._exit(1)
+
+
+def _fail(cause: str) -> NoReturn:
+    if _cause_file().exists():
+        cause = os.fsdecode(_cause_file().read_bytes())
+    fail(re.sub(r"^(Value|Plan|Checkpoint|ChangedFile)Error: ", "", cause))
+
+
+class _Engine(model_manager.EngineClient):
+    def start(self, *args: Any, **keywords: Any) -> None:
+        """After `/reset`, a model that no longer loads would fail every request."""
+        try:
+            super().start(*args, **keywords)
+        except Exception as error:
+            self._mark_dead(str(error))
+            raise
 
 
 class _OneModel(model_manager.ModelManager):
@@ -68,7 +99,7 @@ class _OneModel(model_manager.ModelManager):
     def shutdown(self) -> None:
         for engine in self.engines.values():
             if engine.is_dead:
-                fail(engine.fatal_error or "the model's process ended")
+                _fail(engine.fatal_error or "the model's process ended")
         super().shutdown()
 
 
@@ -79,8 +110,6 @@ class _RequireKey:
         self._app, self._key = app, os.environ.get(api_key.VARIABLE)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        from starlette.responses import Response
-
         app = self._app
         if scope["type"] != "lifespan":
             sent = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")
@@ -92,6 +121,8 @@ class _RequireKey:
 def _build_guarded_server(*args: Any, **keywords: Any) -> Any:
     app = _build_server(*args, **keywords)
     app.add_middleware(_RequireKey)
+    # With --enable-cors, this answers a browser's preflight, which has no key, and passes on none.
+    app.user_middleware.sort(key=lambda layer: layer.cls is not CORSMiddleware)
     return app
 
 
@@ -99,7 +130,7 @@ class Serve(serve.Serve):
     def run(self, *args: Any, **keywords: Any) -> None:
         """With `--api-server-count`, this runs in several processes."""
         vars(server)["build_server"] = _build_guarded_server
-        vars(model_manager)["ModelManager"] = _OneModel
+        vars(model_manager).update(ModelManager=_OneModel, EngineClient=_Engine)
         super().run(*args, **keywords)
 
 
@@ -113,4 +144,4 @@ def main() -> None:
         app(prog_name="transformers serve", standalone_mode=False)
     except Exception as error:
         cause = error.format_message() if hasattr(error, "format_message") else str(error)
-        fail(re.sub(r"^(Value|Plan|Checkpoint)Error: ", "", cause) or error)
+        _fail(cause or type(error).__name__)

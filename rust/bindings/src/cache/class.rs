@@ -1,9 +1,10 @@
 //! `ExpertCache`, without what `moeplace.ExpertCache` adds in Python.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use moeplace_core::cache::{self as core, CacheSettings};
+use moeplace_core::cache::{self as core, CacheSettings, SavedCache};
 use moeplace_core::placement::PlacementError;
 use moeplace_core::storage::OutputKind;
 use numpy::PyUntypedArray;
@@ -221,7 +222,8 @@ impl ExpertCache {
     /// Starts warm from the file `state`, before the first call. If that fails, it stays cold.
     #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
     fn _warm_from(&self, py: Python<'_>, state: PathBuf) -> PyResult<()> {
-        self.0.get().between_loops(py, |own| own.open()?.warm_from(&state).map_err(not_served))?
+        let saved = py.detach(|| SavedCache::decode(File::open(&state)?)).map_err(value_error)?;
+        self.0.get().between_loops(py, |own| own.open()?.warm(saved).map_err(not_served))?
     }
 
     /// Starts recording, for the file `path` if there is one.

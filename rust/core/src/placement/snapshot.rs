@@ -1,6 +1,7 @@
 //! A pool's state as plain data. Saved pools hold this as JSON, so its names and meanings are a
 //! file format: a new field needs a default, and any other change needs a migration.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use super::table::{Key, Table};
@@ -39,15 +40,15 @@ pub(super) struct SlotInUse {
 
 /// What a policy has seen and learned. Any policy can start from any other's.
 ///
-/// `recency` and `steps` are *history*: they show what single tokens routed, and so their text.
+/// `steps` and the true order of `recency` are *history*: they show what single tokens routed, and so their text.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Learned {
-    /// Experts that were ever routed, least recent first.
+    /// Experts that were ever routed, least recent first. Without history, least used first.
     pub recency: Vec<Key>,
     /// By expert, or empty: the calls that routed it.
     pub uses: Vec<u64>,
-    /// The latest steps, oldest first.
+    /// The latest steps, oldest first. Without history, none.
     pub steps: Vec<Vec<Token>>,
     /// By layer, or empty.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -72,7 +73,7 @@ pub(crate) struct SavedUsage {
 }
 
 /// A linear map from a layer's folded and standardised router input to a hint for each expert.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SavedProbe {
     /// The inputs that it has seen.
     pub count: u64,
@@ -81,6 +82,43 @@ pub(crate) struct SavedProbe {
     pub variances: Vec<f32>,
     /// `[experts / 16, inputs, 16]`, in 128ths.
     pub weights: Vec<i16>,
+    /// Those three in their order, little-endian and in Base64, if they are empty. This way a file's
+    /// size does not depend on how much was learned.
+    #[serde(default)]
+    pub packed: String,
+}
+
+impl SavedProbe {
+    pub fn pack(
+        count: u64,
+        means: &[f32],
+        variances: &[f32],
+        weights: impl Iterator<Item = i16>,
+    ) -> Self {
+        let floats = means.iter().chain(variances).flat_map(|value| value.to_le_bytes());
+        let bytes: Vec<_> = floats.chain(weights.flat_map(i16::to_le_bytes)).collect();
+        Self { count, packed: BASE64_STANDARD.encode(bytes), ..Self::default() }
+    }
+
+    /// With its values in the three lists, which are of other lengths if it has other `inputs`.
+    pub fn unpacked(&self, inputs: usize) -> Result<Self, PlacementError> {
+        if self.packed.is_empty() {
+            return Ok(self.clone());
+        }
+        let bytes = BASE64_STANDARD
+            .decode(&self.packed)
+            .map_err(|_| PlacementError::Inconsistent("probes"))?;
+        let mut floats = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
+        let weights =
+            bytes.as_chunks().0.iter().skip(4 * inputs).map(|&value| i16::from_le_bytes(value));
+        Ok(Self {
+            count: self.count,
+            means: floats.by_ref().take(inputs).collect(),
+            variances: floats.take(inputs).collect(),
+            weights: weights.collect(),
+            packed: String::new(),
+        })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -52,12 +52,16 @@ impl Policy for Lru {
         self.candidates.insert(region, &[key], before);
     }
 
+    fn export(&self) -> Learned {
+        self.recency.export()
+    }
+
     fn export_history(&self, learned: &mut Learned) {
         learned.recency = self.recency.routed();
     }
 
     fn import(&mut self, _: &Table, learned: &Learned) -> Result<(), PlacementError> {
-        self.recency.touch(&learned.recency);
+        self.recency.import(learned);
         Ok(())
     }
 }

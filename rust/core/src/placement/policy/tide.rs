@@ -101,6 +101,10 @@ impl Policy for Tide {
         self.lru.restore(table, key);
     }
 
+    fn export(&self) -> Learned {
+        self.lru.export()
+    }
+
     fn export_history(&self, learned: &mut Learned) {
         self.lru.export_history(learned);
     }

@@ -145,21 +145,17 @@ impl Probes {
         Some(expectations)
     }
 
-    /// By layer, or empty if no input has come, or if some layer has had fewer than `least`.
+    /// By layer, or empty if no input has come. One that has had fewer than `least` is blank.
     pub fn export(&self, least: u64) -> Vec<SavedProbe> {
-        if self.by_layer.iter().any(|probe| (1..least).contains(&probe.count)) {
-            return Vec::new();
-        }
-        let saved = |probe: &Probe| SavedProbe {
-            count: probe.count,
-            means: probe.means.concat(),
-            variances: probe.variances.concat(),
-            weights: probe
-                .weights
-                .as_flattened()
-                .iter()
-                .map(|weight| (weight / SAVED_UNIT).round() as i16)
-                .collect(),
+        let saved = |probe: &Probe| {
+            let (inputs, weights) = (self.height * LANES, probe.weights.as_flattened().iter());
+            if probe.count < least {
+                let zeros = weights.map(|_| 0);
+                return SavedProbe::pack(0, &vec![0.0; inputs], &vec![MIN_VARIANCE; inputs], zeros);
+            }
+            let (means, variances) = (probe.means.as_flattened(), probe.variances.as_flattened());
+            let units = weights.map(|weight| (weight / SAVED_UNIT).round() as i16);
+            SavedProbe::pack(probe.count, means, variances, units)
         };
         self.by_layer.iter().map(saved).collect()
     }
@@ -167,6 +163,8 @@ impl Probes {
     /// Takes in what was exported. Probes of another size, from another version, are left out.
     pub fn import(&mut self, saved: &[SavedProbe]) -> Result<(), PlacementError> {
         let inputs = self.height * LANES;
+        let saved =
+            saved.iter().map(|saved| saved.unpacked(inputs)).collect::<Result<Vec<_>, _>>()?;
         let fits = |saved: &SavedProbe| {
             [saved.means.len(), saved.variances.len(), saved.weights.len()]
                 == [inputs, inputs, inputs * self.width * LANES]
@@ -175,7 +173,7 @@ impl Probes {
             return Ok(());
         }
         self.allocate()?;
-        for (probe, saved) in self.by_layer.iter_mut().zip(saved) {
+        for (probe, saved) in self.by_layer.iter_mut().zip(&saved) {
             let is_sane = saved.means.iter().all(|mean| mean.abs() < 1e17)
                 && saved.variances.iter().all(|variance| (MIN_VARIANCE..1e35).contains(variance));
             require(is_sane, "probes")?;
