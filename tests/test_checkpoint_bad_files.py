@@ -86,16 +86,12 @@ def test_a_bad_safetensors_header(tmp_path, entries, message):
     [
         ({"embed.weight": "../model.safetensors"}, "outside its folder"),
         ({"embed.weight": "/model.safetensors"}, "outside its folder"),
-        ({"embed.weight": SHARD}, 'puts tensor "embed.weight" in .*, but that is in'),
-        ({"ghost": SHARD}, '"ghost" in .*, which does not have it'),
-        ({"embed.weight": None}, 'does not list tensor "embed.weight"'),
         ({"embed.weight": 7}, "JSON is not valid"),
     ],
 )
 def test_a_bad_index(tmp_path, change, message):
     write_family(tmp_path, shards=3)
     weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"] | change
-    weight_map = {name: file for name, file in weight_map.items() if file}
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     assert refused(tmp_path, f"{INDEX}: .*{message}")
 

@@ -12,8 +12,9 @@ import pytest
 
 from configs import estimate, write_config
 from models import FAMILIES, write_family, write_gguf, write_sparse
-from moeplace import ModelProfile
+from moeplace import CheckpointError, ModelProfile
 from moeplace.hub import Address, is_remote
+from moeplace.hub.download import choose_files
 from servers import free_port, serving
 
 COMMIT = "a" * 40
@@ -148,6 +149,58 @@ def test_a_checkpoint_downloads_only_the_quantisation_that_is_named(hub, source)
 def test_a_checkpoint_downloads_the_shards_of_its_index(hub):
     write_family(hub.folder, shards=3)
     assert from_hub(hub, call="Checkpoint(sys.argv[1]).profile") == ModelProfile.load(hub.folder)
+
+
+@pytest.mark.parametrize(
+    "call", ["ModelProfile.load(sys.argv[1])", "Checkpoint(sys.argv[1]).profile"]
+)
+def test_a_stale_index_does_not_hide_the_shards(hub, call):
+    write_family(hub.folder, shards=2)
+    sizes, index = (
+        ModelProfile.load(hub.folder).expert_bytes,
+        hub.folder / "model.safetensors.index.json",
+    )
+    index.write_text(index.read_text().replace("of-00002", "of-00009"))
+    assert from_hub(hub, call=call).expert_bytes == sizes
+
+
+def test_a_configuration_may_have_any_name(hub):
+    write_config(hub.folder, num_experts=32).rename(hub.folder / "pruned.json")
+    write_config(hub.folder)
+    assert from_hub(hub, "org/m/pruned.json") == estimate(num_experts=32)
+
+
+DRAFTS = (
+    "eagle3-m-Q8_0 dflash-m-Q8_0 dspark-m-BF16 m-DFlash-Q8_0 m-draft-Q8_0 MTP/m-Q8_0-MTP m-mtp-Q8_0"
+)
+
+
+@pytest.mark.parametrize(
+    ("models", "address", "chosen"),
+    [
+        ("m-MXFP4", "org/m", "m-MXFP4"),
+        ("m-Q8_0 m-BF16", "org/m:Q8_0", "m-Q8_0"),
+        ("m-Q8_0 m-MTP-Q8_0", "org/m:Q8_0", "m-Q8_0"),
+        ("m-Q4_0 m-MTP-Q8_0", "org/m:Q8_0", "m-MTP-Q8_0"),
+        ("m-Q8_0 m-Q4_K_M m-BF16", "org/m", "m-Q4_K_M"),
+        ("Q8_0/m-Q8_0 BF16/m-BF16", "org/m", "Q8_0/m-Q8_0"),
+        ("m-MXFP4", "org/m/eagle3-m-Q8_0.gguf", "eagle3-m-Q8_0"),
+    ],
+)
+def test_drafts_are_passed_over(models, address, chosen):
+    names = {f"{name}.gguf" for name in f"{models} {DRAFTS}".split()}
+    assert choose_files(Address.parse(address), names) == [f"{chosen}.gguf"]
+
+
+def test_a_draft_does_not_stand_in_for_a_type_that_is_not_there():
+    names = {f"{name}.gguf" for name in f"m-MXFP4 {DRAFTS}".split()}
+    with pytest.raises(CheckpointError, match=r"no GGUF file of the type Q8_0.*: m-MXFP4.gguf$"):
+        choose_files(Address.parse("org/m:Q8_0"), names)
+
+
+def test_a_model_may_be_named_like_a_draft():
+    names = {"m-DSpark-Q8_0.gguf", "dspark-m-Q8_0.gguf"}
+    assert choose_files(Address.parse("org/m:Q8_0"), names) == ["m-DSpark-Q8_0.gguf"]
 
 
 def test_inspect_downloads_no_weights(hub, tmp_path):

@@ -63,19 +63,48 @@ def test_shards_without_an_index_are_one_model(tmp_path):
     assert Checkpoint(tmp_path).profile.moe_layers == [0, 1]
 
 
-def test_an_index_may_list_mtp_tensors_that_were_left_out_but_no_others(tmp_path):
+@pytest.mark.parametrize("absent", ["mtp.fc.weight", "lm_head.weight"])
+def test_an_index_may_list_tensors_that_were_left_out(tmp_path, absent):
     names = write_experts(tmp_path, "a.safetensors", 0, 1)
-    index = tmp_path / "model.safetensors.index.json"
-    for absent in ("mtp.fc.weight", "lm_head.weight"):
-        index.write_text(
-            json.dumps({"weight_map": dict.fromkeys([*names, absent], "a.safetensors")})
-        )
-        if absent.startswith("mtp"):
-            with pytest.warns(UserWarning, match=absent):
-                assert Checkpoint(tmp_path).profile.moe_layers == [0, 1]
-        else:
-            with pytest.raises(CheckpointError, match=absent):
-                Checkpoint(tmp_path)
+    weight_map = dict.fromkeys([*names, absent], "a.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.warns(UserWarning, match=absent):
+        assert Checkpoint(tmp_path).profile.moe_layers == [0, 1]
+
+
+GEMMA = {"model_type": "gemma4_text", "enable_moe_block": True, "num_hidden_layers": 1}
+LAYER = "model.language_model.layers.0."
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_dense_plain", "are_experts_plain"),
+    [
+        *((LAYER + end, True, False) for end in ("mlp*", "mlp", "mlp.*")),
+        *((rule, True, False) for rule in ("*mlp*", "mlp", "re:.*mlp.*", r"re:.*\.mlp\..*_proj")),
+        *((LAYER + end, False, True) for end in ("experts*", "experts", "moe*", "moe.experts")),
+        *((rule, False, True) for rule in ("moe", "re:.*moe.*", "*.experts.*")),
+        (LAYER + "router*", False, False),
+    ],
+)
+def test_gemmas_mlp_is_the_dense_block_beside_the_experts(rule, is_dense_plain, are_experts_plain):
+    def sizes(*ignored):
+        rules = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored}
+        profile = estimate(**GEMMA, quantization_config=rules)
+        return profile.layer_bytes[0], profile.expert_bytes[0]
+
+    saved = 3 * 2048 * (2 - 4.5 / 8)  # for each unit of a block's width
+    layer, expert = sizes()
+    assert expert == 3 * 2048 * 1024 * 4.5 / 8
+    assert sizes(rule) == (
+        layer + is_dense_plain * 4096 * saved,
+        expert + are_experts_plain * 1024 * saved,
+    )
+
+
+def test_gemmas_experts_have_mlxs_names_too():
+    own = {f"{LAYER}experts.switch_glu.{p}_proj": {"bits": 8} for p in ("gate", "up", "down")}
+    profile = estimate(**GEMMA, quantization={"bits": 4, "group_size": 64} | own)
+    assert profile.expert_bytes == [3 * 2048 * 1024 * 8.5 / 8]
 
 
 def test_a_layer_that_lacks_an_expert_is_not_taken_for_a_dense_one(tmp_path):

@@ -71,6 +71,7 @@ __all__ = [
     "read_table",
     "replay",
     "set_hub",
+    "shards_with",
     "write_output",
 ]
 
@@ -1169,8 +1170,11 @@ def choose_files(model: str, names: set[str], tag: str | None) -> list[str]:
     such as `Q4_K_M` selects among GGUF files.
     """
 
-def indexed_shards(name: str, index: bytes) -> list[tuple[str, bool]]:
-    """The shards that a model's `index` names, each with whether the model runs without it."""
+def shards_with(name: str) -> list[str]:
+    """The shards of the model that has the file `name`, as far as that name tells."""
+
+def indexed_shards(model: str, index: bytes, names: set[str]) -> list[str]:
+    """The shards of a `model` that has this `index`, and files with these `names`."""
 
 def header_is_incomplete(size: int, start: bytes) -> bool:
     """Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its

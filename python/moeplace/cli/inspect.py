@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moeplace import Checkpoint, ModelProfile, hub
+from moeplace import Checkpoint, CheckpointError, ModelProfile, hub
 from moeplace.sizes import format_size
 
 
@@ -23,10 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # A model on the Hub is not downloaded, so its shards and an expert's parts are not shown.
-    is_remote = hub.is_remote(arguments.model)
-    checkpoint = None if is_remote else Checkpoint(arguments.model, top_k=arguments.top_k)
-    profile = checkpoint.profile if checkpoint else ModelProfile.load(arguments.model)
+    checkpoint, profile = _open(arguments.model, arguments.top_k)
     all_experts = sum(profile.expert_bytes) * profile.num_experts
     share = all_experts / max(profile.total_bytes, 1)
     if arguments.json:
@@ -49,6 +46,19 @@ def run(arguments: argparse.Namespace) -> None:
     # Tensor names come from the file, so they must not be interpreted as markup or control codes.
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(facts, _parts(checkpoint) if checkpoint else "")
+
+
+def _open(model: str, top_k: int | None) -> tuple[Checkpoint | None, ModelProfile]:
+    """A model on the Hub is not downloaded, so like a configuration it has only a profile."""
+    if hub.is_remote(model):
+        return None, ModelProfile.load(model)
+    try:
+        checkpoint = Checkpoint(model, top_k=top_k)
+    except CheckpointError:
+        if top_k is not None:
+            raise
+        return None, ModelProfile.load(model)
+    return checkpoint, checkpoint.profile
 
 
 def _parts(checkpoint: Checkpoint) -> Table:

@@ -51,7 +51,9 @@ def list_files(model: Address) -> set[str]:
 
 def choose_files(model: Address, names: set[str]) -> list[str]:
     """Chooses among the `names` in the model's folder: its index, or if it has none, its shards."""
-    return _native.choose_files(str(model), {model.file} if model.file else names, model.tag)
+    if model.file:
+        return _native.shards_with(model.file)
+    return _native.choose_files(str(model), names, model.tag)
 
 
 def find_download(model: Address) -> Path | None:
@@ -87,11 +89,12 @@ def _download(model: Address) -> Path:
         return Path(snapshot, model.folder)
 
     with translate_errors(model):
-        names = choose_files(model, set() if model.file else list_files(model))
+        listed = set() if model.file else list_files(model)
+        names = choose_files(model, listed)
         if names[0].lower().endswith(".gguf"):
             return fetch(names, []) / names[0]
         folder = fetch(names + _native.SMALL_FILES, _CONFIG_AND_TOKENIZER_FILES)
         if names[0].endswith(".json"):
             index = (folder / names[0]).read_bytes()
-            fetch([name for name, _ in _native.indexed_shards(str(model), index)], [])
+            fetch(_native.indexed_shards(str(model), index, listed), [])
         return _entry(model, folder, names[0])

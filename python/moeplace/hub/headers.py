@@ -8,7 +8,8 @@ from moeplace.hub.address import Address
 from moeplace.hub.download import choose_files, find_download, list_files
 from moeplace.hub.errors import UnreachableError, translate_errors
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_CONFIG, _INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+_WEIGHTS = ".safetensors", ".gguf"
 # Most safetensors headers fit in the first request. A GGUF header holds the vocabulary.
 _FIRST_BYTES, _GROWTH = 1 << 18, 8
 _MAX_HEADER_BYTES = 200 << 20
@@ -49,34 +50,41 @@ class _Reader:
             found = zip(wanted, self._threads.map(self._fetch_whole, wanted), strict=True)
             self._small_files = {name: data for name, data in found if data is not None}
         if model.file:
-            return self._from_shards(dict.fromkeys(choose_files(model, set()), False))
-        if _INDEX not in self._small_files:
-            if not is_gguf and (single := self._fetch_header(_SINGLE)):
-                return self._from_starts([single])
-            names = list_files(model)
-            if self._small_files and not any(
-                name.endswith((".safetensors", ".gguf")) for name in names
-            ):
+            return self._from_shards(choose_files(model, set()))
+        if (name := model.path.rpartition("/")[2]).endswith(
+            ".json"
+        ) and name not in _native.SMALL_FILES:
+            if (data := self._fetch_whole(name)) is None:
+                raise CheckpointError(f"{self._folder_address}: it has no file {name!r}")
+            if b'"weight_map"' not in data:
+                self._small_files[_CONFIG] = data
                 return self._from_starts([])
-            files = choose_files(model, names)
-            if not files[0].endswith(".json"):
-                return self._from_shards(dict.fromkeys(files, False))
+            self._small_files[_INDEX] = data
+        is_single = _INDEX not in self._small_files and not is_gguf
+        if is_single and (single := self._fetch_header(_SINGLE)):
+            return self._from_starts([single])
+        names = list_files(model)
+        if _CONFIG in self._small_files and not any(name.endswith(_WEIGHTS) for name in names):
+            self._small_files.pop(_INDEX, None)
+            return self._from_starts([])
+        if _INDEX not in self._small_files:
+            if not (files := choose_files(model, names))[0].endswith(".json"):
+                return self._from_shards(files)
             self._small_files[_INDEX] = self._fetch_whole(files[0]) or b""
-        return self._from_shards(
-            dict(_native.indexed_shards(str(model), self._small_files[_INDEX]))
-        )
+        index = self._small_files[_INDEX]
+        return self._from_shards(_native.indexed_shards(str(model), index, names))
 
     def _from_starts(self, starts: list[_FileStart]) -> ModelProfile:
         return _native.profile_from_headers(str(self._folder_address), self._small_files, starts)
 
-    def _from_shards(self, is_optional: dict[str, bool]) -> ModelProfile:
-        starts = list(self._threads.map(self._fetch_header, is_optional))
-        for name, start in zip(is_optional, starts, strict=True):
-            if start is None and not is_optional[name]:
-                raise CheckpointError(f"{self._folder_address}: it has no file {name!r}")
-        profile, first = self._from_starts(list(filter(None, starts))), next(iter(is_optional), "")
+    def _from_shards(self, names: list[str]) -> ModelProfile:
+        starts = list(self._threads.map(self._fetch_header, names))
+        if None in starts:
+            missing = names[starts.index(None)]
+            raise CheckpointError(f"{self._folder_address}: it has no file {missing!r}")
+        profile = self._from_starts(list(filter(None, starts)))
         if profile.storage == "gguf" or self._model.file:
-            return profile.replace(name=f"{self._folder_address}/{first}")
+            return profile.replace(name=f"{self._folder_address}/{names[0]}")
         return profile
 
     def _fetch_whole(self, file: str) -> bytes | None:

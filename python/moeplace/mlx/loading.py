@@ -11,14 +11,13 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 
 import moeplace
 from moeplace import Checkpoint, ExpertCache, ExpertCacheStats, ModelProfile, hub
-from moeplace.cache import open_checkpoint
 from moeplace.engines import UNLIMITED
 from moeplace.mlx import trial
 from moeplace.mlx.arithmetic import Arithmetic, Needs
 from moeplace.mlx.experts import CachedExperts
 from moeplace.mlx.labels import Labeller
 from moeplace.mlx.slots import PAGE, Slots
-from moeplace.mlx.sources import Source, find_sources, layer_number, weights_of
+from moeplace.mlx.sources import Source, find_sources, layer_number, open_weights, weights_of
 from moeplace.sizes import as_bytes, format_size
 
 # Copies of experts for the kernels take at most this share of the room, and are at most this many.
@@ -57,7 +56,7 @@ def load(
     profile = ModelProfile.load(source)
     plan = moeplace.plan(profile, runtime="mlx", memory=None if cap is None else UNLIMITED)
     folder = hub.local_copy(source)
-    checkpoint = open_checkpoint(folder)
+    checkpoint = open_weights(folder)
     try:
         model, tokenizer, config = mlx_lm.load(  # type: ignore[misc]
             str(folder), tokenizer_config, lazy=True, return_config=True

@@ -7,6 +7,7 @@ bytes and looks at where they end up.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +15,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
-from moeplace import Checkpoint, ExpertPart
+from moeplace import Checkpoint, CheckpointError, ExpertPart
+from moeplace.cache import open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,27 @@ class Source:
         weight = parts.reshape(len(parts), *self.shape)
         weight = weight.swapaxes(-1, -2) if self.is_transposed else weight
         return weight if self.rows is None else weight[:, self.rows]
+
+
+def open_weights(folder: Path) -> Checkpoint:
+    """The files that mlx-lm takes a model's weights from.
+
+    It loads every `model*.safetensors`, and of two tensors with one name keeps the one that the
+    folder lists later. The experts must not come from another version than the other weights.
+    """
+    checkpoint, files = open_checkpoint(folder), list(folder.absolute().glob("model*.safetensors"))
+    if set(files) <= set(checkpoint.shards):
+        return checkpoint
+    owners = {name: file for file in files for name in mx.load(str(file))}
+    used = {owners[name] for name in checkpoint.tensor_names() if name in owners}
+    if used and used.isdisjoint(checkpoint.shards):
+        checkpoint = open_checkpoint(min(used))
+    if not used <= set(checkpoint.shards):
+        names = ", ".join(sorted(file.name for file in files))
+        raise CheckpointError(
+            f"{folder}: mlx-lm would mix several checkpoints, so keep one: {names}"
+        )
+    return checkpoint
 
 
 def layer_number(name: str) -> int | None:

@@ -89,7 +89,7 @@ impl Checkpoint {
         let path: PathBuf = hub::ask_hub("local_copy", path)?.as_ref().unwrap_or(path).extract()?;
         let opened =
             py.detach(|| core::Checkpoint::open(&path, shards, top_k)).map_err(bad_file)?;
-        profile::warn_of_missing_tensors(py, &path, opened.profile())?;
+        profile::warn_of_tensors(py, &path, opened.profile())?;
         Ok(Self(Arc::new(opened.with_part_order(&part_order).map_err(bad_request)?)))
     }
 

@@ -14,16 +14,13 @@ use super::hub::ask_hub;
 use crate::arguments::{value_error, wrong_type};
 use crate::errors::bad_file;
 
-/// Issues a Python warning if tensors are missing. A profile's other warnings concern only its
-/// sizes, and are left to a plan's explanation.
-pub fn warn_of_missing_tensors(
-    py: Python<'_>,
-    path: &Path,
-    profile: &model::ModelProfile,
-) -> PyResult<()> {
-    let mut missing =
-        profile.warnings.iter().filter(|warning| warning.code == WarningCode::TensorsMissing);
-    missing.try_for_each(|warning| {
+/// Issues a Python warning if tensors are missing, misplaced or not cached. A profile's other
+/// warnings concern only its sizes, and are left to a plan's explanation.
+pub fn warn_of_tensors(py: Python<'_>, path: &Path, profile: &model::ModelProfile) -> PyResult<()> {
+    let codes =
+        [WarningCode::TensorsMissing, WarningCode::StaleIndex, WarningCode::UncachedExperts];
+    let mut shown = profile.warnings.iter().filter(|warning| codes.contains(&warning.code));
+    shown.try_for_each(|warning| {
         let text =
             CString::new(format!("{}: {}", path.display(), warning.detail).replace('\0', ""))?;
         PyErr::warn(py, &py.get_type::<PyUserWarning>(), &text, 1)
@@ -180,7 +177,7 @@ impl ModelProfile {
             return Ok(profile);
         }
         let (sizes, entry) = py.detach(|| model::ModelProfile::load(&path)).map_err(bad_file)?;
-        warn_of_missing_tensors(py, &path, &sizes)?;
+        warn_of_tensors(py, &path, &sizes)?;
         Ok(Bound::new(py, Self::local(sizes, entry.as_deref()))?.into_any())
     }
 

@@ -9,13 +9,14 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use super::hub;
-use super::profile::{ModelProfile, warn_of_missing_tensors};
+use super::profile::{ModelProfile, warn_of_tensors};
 use crate::errors::bad_file;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("SMALL_FILES", RemoteModel::small_files())?;
     module.add_function(wrap_pyfunction!(hub::set_hub, module)?)?;
     module.add_function(wrap_pyfunction!(choose_files, module)?)?;
+    module.add_function(wrap_pyfunction!(shards_with, module)?)?;
     module.add_function(wrap_pyfunction!(indexed_shards, module)?)?;
     module.add_function(wrap_pyfunction!(header_is_incomplete, module)?)?;
     module.add_function(wrap_pyfunction!(profile_from_headers, module)?)
@@ -28,10 +29,21 @@ fn choose_files(model: &str, names: BTreeSet<String>, tag: Option<&str>) -> PyRe
     core::choose_files(model.as_ref(), names, tag).map_err(bad_file)
 }
 
-/// The shards that a model's `index` names, each with whether the model runs without it.
+/// The shards of the model that has the file `name`, as far as that name tells.
 #[pyfunction]
-fn indexed_shards(name: PathBuf, index: Vec<u8>) -> PyResult<Vec<(String, bool)>> {
-    RemoteModel::with_index(name, index).shards().map_err(bad_file)
+fn shards_with(name: &str) -> Vec<String> {
+    core::shards_with(name, &BTreeSet::new())
+}
+
+/// The shards of a `model` that has this `index`, and files with these `names`.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts sets by value")]
+fn indexed_shards(
+    model: PathBuf,
+    index: Vec<u8>,
+    names: BTreeSet<String>,
+) -> PyResult<Vec<String>> {
+    RemoteModel::with_index(model, index).shards(&names).map_err(bad_file)
 }
 
 /// Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its
@@ -55,6 +67,6 @@ fn profile_from_headers(
         shards.iter().map(|(name, len, bytes)| FileStart { name, len: *len, bytes }).collect();
     let model = RemoteModel { name: name.clone().into(), files };
     let sizes = model.profile(&starts).map_err(bad_file)?;
-    warn_of_missing_tensors(py, &model.name, &sizes)?;
+    warn_of_tensors(py, &model.name, &sizes)?;
     Ok(ModelProfile { sizes, name: Some(name) })
 }

@@ -20,7 +20,7 @@ pub(super) struct Catalog {
 }
 
 impl Catalog {
-    /// Reads every header, and checks that they agree with each other and with the index.
+    /// Reads every header, and checks that they agree with each other.
     pub fn read(files: &Files) -> Result<(Self, Vec<Arc<Shard>>), CheckpointError> {
         let index =
             |path: &&Path| Shard::index(path).map(|(shard, header)| (Arc::new(shard), header));
@@ -38,45 +38,45 @@ impl Catalog {
         let (shards, headers) = read.into_iter().unzip();
         let mut catalog = Self::merge(&paths, headers, || files.config_hints())?;
         if let Some(index) = &files.index {
-            catalog.check_index(index, &paths).in_file(&index.path)?;
+            catalog.compare_with(index, &paths).in_file(&index.path)?;
         }
         Ok((catalog, shards))
     }
 
-    /// Checks the `index` against the tensors of the files at `paths`. A model runs without its
-    /// multi-token prediction (MTP) layers and its image or audio encoders, which people often
-    /// leave out, so their absence is only a warning.
-    pub fn check_index(&mut self, index: &Index, paths: &[&Path]) -> Result<(), Fault> {
+    /// Warns if the `index` does not describe the tensors of the files at `paths`. As in the
+    /// engines, the files' own headers count. Fails if a layer would be taken for a dense one.
+    pub fn compare_with(&mut self, index: &Index, paths: &[&Path]) -> Result<(), Fault> {
         let mut places = HashMap::new();
-        for Tensor { name, shard, .. } in &self.tensors {
-            let actual = paths[*shard];
-            let Some(file) = index.weight_map.get(name) else {
-                fail!("it does not list tensor {name:?}, which is in {}", actual.display());
-            };
-            if places.entry(file).or_insert_with(|| index.path.with_file_name(file)) != actual {
-                fail!("it puts tensor {name:?} in {file:?}, but that is in {}", actual.display());
-            }
-        }
-        if index.weight_map.len() == self.tensors.len() {
-            return Ok(());
-        }
-        let listed_only =
-            index.weight_map.iter().filter(|(name, _)| find(&self.tensors, name).is_none());
-        let mut absent: Vec<_> = listed_only.collect();
-        absent.sort_unstable();
-        let is_extra_layer = |name| {
-            let layer = Numbered::parse(name).zip(self.hints.main_layers);
-            layer.is_some_and(|(layer, layers)| layer.number >= layers)
+        let is_elsewhere = |Tensor { name, shard, .. }: &&Tensor| {
+            index.weight_map.get(name).is_none_or(|file| {
+                places.entry(file).or_insert_with(|| index.path.with_file_name(file))
+                    != paths[*shard]
+            })
         };
-        if let Some((name, file)) =
-            absent.iter().find(|(name, _)| !naming::is_optional(name) && !is_extra_layer(name))
-        {
-            fail!("it puts tensor {name:?} in {file:?}, which does not have it");
+        if let Some(Tensor { name, shard, .. }) = self.tensors.iter().find(is_elsewhere) {
+            let file = Path::new(paths[*shard].file_name().unwrap_or_default()).display();
+            let detail = format!(
+                "the index is out of date, and is ignored: it does not put {name:?} in {file}"
+            );
+            self.hints.warnings.push(Warning { code: WarningCode::StaleIndex, detail });
+        } else if index.weight_map.len() > self.tensors.len() {
+            let absent = index.weight_map.keys().filter(|name| find(&self.tensors, name).is_none());
+            let absent: BTreeSet<_> = absent.collect();
+            let is_expert =
+                |name: &&String| naming::is_expert_weight(name) && !naming::is_optional(name);
+            let held = || self.tensors.iter().map(|tensor| &tensor.name);
+            let mut emptied = layers(absent.iter().copied().filter(is_expert));
+            emptied = &(&emptied & &layers(held())) - &layers(held().filter(is_expert));
+            let is_main = |&&(_, n): &&_| self.hints.main_layers.is_none_or(|layers| n < layers);
+            if let Some((_, number)) = emptied.iter().find(is_main) {
+                fail!("it lists experts of layer {number}, but no shard has any");
+            }
+            let names = listed(absent);
+            let detail = format!(
+                "the index lists tensors that no shard has, and that are left out: {names}"
+            );
+            self.hints.warnings.push(Warning { code: WarningCode::TensorsMissing, detail });
         }
-        let names = listed(absent.iter().map(|(name, _)| name));
-        let detail =
-            format!("the index lists tensors that no shard has, and that are left out: {names}");
-        self.hints.warnings.push(Warning { code: WarningCode::TensorsMissing, detail });
         Ok(())
     }
 
@@ -122,6 +122,11 @@ impl Catalog {
         }
         Ok(Self { tensors, hints, is_gguf })
     }
+}
+
+/// The layers that tensors with these `names` are in, each as its stack and its number.
+fn layers<'a>(names: impl Iterator<Item = &'a String>) -> BTreeSet<(&'a str, usize)> {
+    names.filter_map(|name| Numbered::parse(name)).map(|at| (at.before, at.number)).collect()
 }
 
 /// The tensor called `name`, among `tensors` that are sorted by name.

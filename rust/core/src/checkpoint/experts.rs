@@ -59,6 +59,8 @@ pub(super) struct Experts {
     /// out.
     pub layer_totals: BTreeMap<usize, u64>,
     pub mtp: Mtp,
+    /// The tensors that look like routed experts, but are in none of the `layers` or MTP layers.
+    pub uncached: Vec<usize>,
 }
 
 /// The multi-token prediction (MTP) layers.
@@ -91,14 +93,17 @@ impl Experts {
             }
         }
 
-        // A vision or audio tower has layers too. The language model has the most expert bytes.
+        // Towers and tables are numbered too, and may be larger than all layers together.
         let expert_bytes = |stack: &Vec<(usize, &Layer<'_>)>| {
-            let all = stack.iter().flat_map(|(_, layer)| layer.iter());
-            let bytes = |moe_only: bool| {
-                let counted = all.clone().filter(|(_, name)| !moe_only || naming::is_moe(name));
-                counted.map(|&(index, _)| u128::from(tensors[index].bytes)).sum::<u128>()
-            };
-            (bytes(true), bytes(false))
+            let all = || stack.iter().flat_map(|(_, layer)| layer.iter());
+            let named =
+                all().filter(|(_, name)| naming::is_moe(name) && !naming::is_never_expert(name));
+            let named = total(named.map(|&(index, _)| &tensors[index]));
+            let count = hints.num_experts.unwrap_or(0).min(MAX_EXPERTS);
+            let unnamed = stack.iter().filter(|_| named == 0);
+            let by_shape = unnamed.filter_map(|(_, layer)| parts(tensors, layer, count).ok());
+            let by_shape: u128 = by_shape.map(|parts| u128::from(size(&parts))).sum();
+            (named, by_shape, total(all().map(|&(index, _)| &tensors[index])))
         };
         let (main, extra): (Vec<_>, Vec<_>) = stacks
             .into_values()
@@ -133,7 +138,9 @@ impl Experts {
                 it is neither one expert's nor a stack of {count}"
             );
         }
-        Ok(Self { count, layers, layer_totals, mtp: Mtp::measure(tensors, &mtp_layers, count) })
+        let uncached = uncached(tensors, &layers, &mtp_layers);
+        let mtp = Mtp::measure(tensors, &mtp_layers, count);
+        Ok(Self { count, layers, layer_totals, mtp, uncached })
     }
 }
 
@@ -178,6 +185,35 @@ fn left_over<'a>(tensors: &'a [Tensor], layer: &Layer<'_>, parts: &[Part]) -> Op
     layer.iter().find(is_left).map(|&(index, _)| &tensors[index])
 }
 
+/// Finds the experts of other modules, such as attention, an encoder or a second decoder.
+fn uncached(
+    tensors: &[Tensor],
+    layers: &BTreeMap<usize, Vec<Part>>,
+    mtp_layers: &[&Layer<'_>],
+) -> Vec<usize> {
+    let mut is_taken = vec![false; tensors.len()];
+    let cached = layers.values().flatten().flat_map(|part| match &part.source {
+        Source::Numbered(each) => &each[..],
+        Source::Stacked(tensor) => std::slice::from_ref(tensor),
+    });
+    for &index in cached.chain(mtp_layers.iter().copied().flatten().map(|(index, _)| index)) {
+        is_taken[index] = true;
+    }
+    let looks_routed = |Tensor { name, shape, .. }: &Tensor| {
+        let is_numbered = || {
+            naming::without_digits(name)
+                .split('.')
+                .skip_while(|word| !word.contains("expert"))
+                .any(|word| word.ends_with('#'))
+        };
+        naming::is_moe(name)
+            && !naming::is_never_expert(name)
+            && !naming::is_mtp(name)
+            && (shape.len() > 2 || shape.len() == 2 && is_numbered())
+    };
+    (0..tensors.len()).filter(|&index| !is_taken[index] && looks_routed(&tensors[index])).collect()
+}
+
 /// Returns a predicate for the large lookup tables among `tensors`. Their sizes are summed, as one
 /// table may be split into many tensors.
 pub(super) fn lookup_table_filter(tensors: &[Tensor]) -> impl Fn(&Tensor) -> bool + use<> {
@@ -210,8 +246,11 @@ fn numbered_parts(tensors: &[Tensor], layer: &Layer<'_>, count: usize) -> Result
             lists.entry(before).or_default().entry(after).or_default().insert(number, index);
         }
     }
+    // A list that has only the right length is something else if experts are named beside it.
+    let has_named = lists.keys().any(|list| naming::is_moe(list))
+        || layer.iter().any(|(_, name)| naming::is_expert_weight(name));
     lists.retain(|list, parts| {
-        naming::is_moe(list) || parts.values().all(|part| part.len() == count)
+        naming::is_moe(list) || !has_named && parts.values().all(|part| part.len() == count)
     });
     if lists.len() > 1 {
         fail!("it has several lists of experts: {:?}", lists.keys());

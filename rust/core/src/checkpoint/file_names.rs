@@ -1,6 +1,6 @@
 //! Chooses the files that make up a checkpoint, from their names alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::Path;
 
@@ -10,33 +10,44 @@ use super::naming::without_digits;
 use crate::model::{Fault, fail, listed};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
+const SINGLE: &str = "model.safetensors";
 /// Prefixes of files that accompany a model but are not its weights. The dot matches hidden files,
 /// such as macOS's `._name` copies.
-const COMPANION_PREFIXES: [&str; 7] =
-    [".", "adapter", "imatrix", "mtp-", "mtp.", "optimizer", "training"];
+const COMPANION_PREFIXES: &str =
+    ". adapter imatrix optimizer training mtp- mtp. mtp_ eagle3- dflash- dspark-";
+/// Words in the names of draft models for speculative decoding. A whole model may have one too.
+const DRAFT_WORDS: [&str; 6] = ["draft", "drafter", "eagle", "eagle3", "dflash", "dspark"];
+/// The GGUF types that llama.cpp takes, in this order, when none is named.
+const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 
 /// Chooses among the file `names` of a remote `model`. Returns the name of its index file or, if it
 /// has none, the names of all its shards. A `tag` such as `Q4_K_M` selects among GGUF files, which
 /// may then be in sub-folders.
 pub fn choose_files(
     model: &Path,
-    mut names: BTreeSet<String>,
+    names: BTreeSet<String>,
     tag: Option<&str>,
 ) -> Result<Vec<String>, CheckpointError> {
-    let is_gguf = |name: &&String| has_extension(name.as_ref(), "gguf");
+    let mut names = without_drafts(names);
     if let Some(tag) = tag {
         let all = listed(first_shards(&names, ".gguf"));
-        names = tagged(names.iter().filter(is_gguf), tag);
+        names = tagged(&names, tag);
         if names.is_empty() {
-            let cause = format!("it has no GGUF file of the type {tag}; its GGUF files are: {all}");
+            let others =
+                if all.is_empty() { all } else { format!("; its models' GGUF files are: {all}") };
+            let cause = format!("it has no GGUF file of the type {tag}{others}");
             return Err(CheckpointError::new(model, cause));
         }
-    } else if names.iter().any(|name| !name.contains('/') && is_weights(name)) {
-        names.retain(|name| !name.contains('/'));
     }
-    let entry = find_entry_file(names.clone()).in_file(model)?;
-    let shards = shard_names(&entry).unwrap_or_else(|| sibling_shards(&entry, &names));
-    Ok(if shards.is_empty() { vec![entry] } else { shards })
+    let mut nearest = names.clone();
+    if tag.is_none() && names.iter().any(|name| !name.contains('/') && is_weights(name)) {
+        nearest.retain(|name| !name.contains('/'));
+    }
+    let entry = find_entry_file(nearest).or_else(|several| {
+        let mut defaults = DEFAULT_TAGS.iter().filter(|_| tag.is_none());
+        defaults.find_map(|tag| find_entry_file(tagged(&names, tag)).ok()).ok_or(several)
+    });
+    Ok(shards_with(&entry.in_file(model)?, &names))
 }
 
 fn is_weights(name: &str) -> bool {
@@ -44,17 +55,37 @@ fn is_weights(name: &str) -> bool {
         && ["safetensors", "gguf"].iter().any(|end| has_extension(name.as_ref(), end))
 }
 
-/// The `names` that contain `tag` as a whole word, so that `F16` does not match `BF16`.
-fn tagged<'a>(names: impl Iterator<Item = &'a String>, tag: &str) -> BTreeSet<String> {
+/// The GGUF models among `names` that have `tag` as a whole word, so `F16` does not match `BF16`.
+fn tagged(names: &BTreeSet<String>, tag: &str) -> BTreeSet<String> {
     let words = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
-    names.filter(|name| words(name).contains(&words(tag))).cloned().collect()
+    let models =
+        names.iter().filter(|name| is_weights(name) && has_extension(name.as_ref(), "gguf"));
+    models.filter(|name| words(name).contains(&words(tag))).cloned().collect()
 }
 
 fn is_companion(name: &str) -> bool {
     let own = name.rsplit('/').next().unwrap_or(name);
-    own.contains("mmproj")
+    let lower = own.to_lowercase();
+    lower.contains("mmproj")
         || own.ends_with("imatrix.gguf") && !own.contains('Q')
-        || COMPANION_PREFIXES.iter().any(|start| own.starts_with(start))
+        || COMPANION_PREFIXES.split(' ').any(|start| lower.starts_with(start))
+}
+
+fn has_word(name: &str, is_wanted: impl Fn(&str) -> bool) -> bool {
+    name.split(|c: char| !c.is_alphanumeric()).any(is_wanted)
+}
+
+/// The `names` without those that are named like drafts, unless there are no other weights.
+fn without_drafts(mut names: BTreeSet<String>) -> BTreeSet<String> {
+    // `MTP` in capitals also marks whole models that include those layers.
+    let is_draft = |name: &str| {
+        name.starts_with("MTP/")
+            || has_word(name, |word| word == "mtp" || DRAFT_WORDS.contains(&&*word.to_lowercase()))
+    };
+    if names.iter().any(|name| is_weights(name) && !is_draft(name)) {
+        names.retain(|name| !is_draft(name));
+    }
+    names
 }
 
 /// One name for each checkpoint whose files have this `ending`.
@@ -71,13 +102,17 @@ fn first_shards<'a>(names: &'a BTreeSet<String>, ending: &str) -> Vec<&'a String
 
 /// The file to open the checkpoint by: its index, its only file or its first shard. Fails unless
 /// `names` hold exactly one checkpoint.
-#[allow(clippy::needless_pass_by_value, reason = "it is made for and_then")]
 pub(super) fn find_entry_file(names: BTreeSet<String>) -> Result<String, Fault> {
-    if let Some(usual) = [INDEX, "model.safetensors"].iter().find(|&&name| names.contains(name)) {
+    if let Some(usual) = [INDEX, SINGLE].iter().find(|&&name| names.contains(name)) {
         return Ok((*usual).to_owned());
     }
+    let names = without_drafts(names);
     for ending in [".safetensors.index.json", ".safetensors", ".gguf"] {
-        let models = first_shards(&names, ending);
+        let mut models = first_shards(&names, ending);
+        let is_plain = |name: &&String| !has_word(name, |word| word == "MTP");
+        if models.iter().any(is_plain) {
+            models.retain(is_plain);
+        }
         match models[..] {
             [] => {}
             [only] => return Ok(only.clone()),
@@ -92,13 +127,52 @@ pub(super) fn find_entry_file(names: BTreeSet<String>) -> Result<String, Fault> 
     }
 }
 
-/// All safetensors files whose names differ from `name` only in their numbers, `name` included.
-/// Empty if there is no other.
-pub(super) fn sibling_shards(name: &str, names: &BTreeSet<String>) -> Vec<String> {
-    let pattern = without_digits(name);
-    let alike: Vec<_> =
-        names.iter().filter(|other| without_digits(other) == pattern).cloned().collect();
-    if alike.len() > 1 && has_extension(name.as_ref(), "safetensors") { alike } else { Vec::new() }
+/// The shards of the checkpoint that has the file `name`, given the `names` beside it. They are
+/// those that a name like `stem-00002-of-00005.gguf` promises, or else the safetensors files whose
+/// names differ only in their numbers.
+pub fn shards_with(name: &str, names: &BTreeSet<String>) -> Vec<String> {
+    let mut shards = BTreeSet::from([name.to_owned()]);
+    let (series, pattern) = (parse_shard_name(name), without_digits(name));
+    if has_extension(name.as_ref(), "safetensors") {
+        // This also finds a shard with the number 0, which gpt-oss has.
+        let is_alike =
+            |other: &&String| without_digits(other) == pattern && parse_shard_name(other) == series;
+        shards.extend(names.iter().filter(is_alike).cloned());
+    }
+    shards.extend(shard_names(name).unwrap_or_default());
+    shards.into_iter().collect()
+}
+
+/// The shards of a model that has an index, given the `names` of the files in its folder.
+/// `indexed` has the shards that the index names, each with whether the model runs without it.
+///
+/// Converting or saving a model again often leaves its old index behind, and the engines do not
+/// mind: transformers prefers `model.safetensors` to an index, and mlx-lm never reads one.
+pub(super) fn indexed_shards(
+    indexed: &BTreeMap<&str, bool>,
+    names: &BTreeSet<String>,
+    exists: impl Fn(&str) -> bool,
+) -> Vec<String> {
+    let is_superseded = names.contains(SINGLE) && !indexed.contains_key(SINGLE);
+    let needed = indexed.iter().filter(|&(name, is_optional)| !is_optional || exists(name));
+    let needed: Vec<_> = needed.map(|(name, _)| (*name).to_owned()).collect();
+    if !needed.is_empty() && needed.iter().all(|name| exists(name)) {
+        return if is_superseded { vec![SINGLE.to_owned()] } else { needed };
+    }
+    let is_usual = |name: &&String| {
+        name.starts_with("model") && !name.contains('/') && name.ends_with(".safetensors")
+    };
+    let found: Vec<_> = names.iter().filter(is_usual).collect();
+    let is_whole = |name: &&String| {
+        *name == SINGLE || shard_names(name).is_some_and(|all| all.iter().all(|name| exists(name)))
+    };
+    let is_unrelated =
+        !found.is_empty() && !found.iter().any(|name| indexed.contains_key(&***name));
+    if !is_unrelated && !found.iter().any(is_whole) {
+        return needed; // The index is right, and the download is not complete.
+    }
+    let shards: BTreeSet<_> = found.iter().flat_map(|name| shards_with(name, names)).collect();
+    shards.into_iter().collect()
 }
 
 pub(super) fn has_extension(path: &Path, extension: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Reads a checkpoint's JSON files, tolerating byte order marks and the non-standard numbers that
 //! Python writes.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -8,10 +9,30 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::error::{CheckpointError, InFile};
+use super::file_names::has_extension;
 use super::format::{describe_foreign, is_lfs_pointer};
+use super::shard::open_regular;
 use crate::model::{Fault, QUANTIZATION_FILES, add_quantization_file, fail};
 
 const MAX_BYTES: u64 = 200 << 20;
+
+/// Whether the file at `path` is JSON, by its name or else by its first bytes.
+pub(super) fn is_json(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let starts_as_json = |file: File| {
+        file.take(64).read_to_end(&mut start).is_ok()
+            && text(&start)
+                .is_ok_and(|text| text.trim_start().starts_with('{') && !text.contains('\0'))
+    };
+    has_extension(path, "json")
+        || !has_extension(path, "safetensors")
+            && !has_extension(path, "gguf")
+            && open_regular(path).is_ok_and(starts_as_json)
+}
+
+pub(super) fn mentions(path: &Path, words: &str) -> Result<bool, Fault> {
+    Ok(text(&bytes(path)?)?.contains(words))
+}
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<T, Fault> {
     parse_bytes(&bytes(path)?)
@@ -52,7 +73,7 @@ fn parse_config(bytes: &[u8]) -> Result<Value, Fault> {
 }
 
 fn bytes(path: &Path) -> Result<Vec<u8>, Fault> {
-    let (mut file, mut bytes) = (super::shard::open_regular(path)?, Vec::new());
+    let (mut file, mut bytes) = (open_regular(path)?, Vec::new());
     if file.metadata()?.len() > MAX_BYTES {
         fail!(
             "it is too large for a JSON file of a checkpoint: the limit is {} MiB",

@@ -8,7 +8,9 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::error::{CheckpointError, InFile};
-use super::file_names::{INDEX, find_entry_file, has_extension, shard_names, sibling_shards};
+use super::file_names::{
+    INDEX, find_entry_file, has_extension, indexed_shards, shard_names, shards_with,
+};
 use super::format::is_lfs_pointer;
 use super::shard::open_regular;
 use super::{json, naming};
@@ -73,16 +75,11 @@ impl Files {
         if name == "config.json" {
             return Self::find(&folder);
         }
-        if has_extension(path, "json") {
+        if json::is_json(path) {
             return Self::from_index(folder, path).in_file(path);
         }
-        let names = match shard_names(&name) {
-            None if has_extension(path, "safetensors") => {
-                sibling_shards(&name, &names_in(&folder).unwrap_or_default())
-            }
-            names => names.unwrap_or_default(),
-        };
-        if names.is_empty() {
+        let names = shards_with(&name, &names_in(&folder).unwrap_or_default());
+        if names.len() == 1 {
             return Ok(Self::of(folder, vec![path.clone()]));
         }
         if has_extension(path, "safetensors") && folder.join(INDEX).exists() {
@@ -98,11 +95,16 @@ impl Files {
     }
 
     fn from_index(folder: PathBuf, path: &Path) -> Result<Self, Fault> {
+        if !is_index(path)? {
+            fail!(
+                "it is neither weights nor their index; if it is a configuration, give its model's folder"
+            );
+        }
         let index = Index { path: path.to_owned(), ..json::read(path)? };
-        let shards = index.shards()?.into_iter().filter_map(|(name, is_optional)| {
-            Some(folder.join(name)).filter(|path| !is_optional || path.exists())
-        });
-        let shards = shards.collect();
+        // An index with a name of its own, such as a variant's, says nothing of the usual files.
+        let names = if path.ends_with(INDEX) { names_in(&folder)? } else { BTreeSet::new() };
+        let shards = indexed_shards(&index.shards()?, &names, |name| folder.join(name).exists());
+        let shards = shards.iter().map(|name| folder.join(name)).collect();
         Ok(Self { index: Some(index), ..Self::of(folder, shards) })
     }
 
@@ -111,25 +113,30 @@ impl Files {
         self.shards.first().filter(|_| is_gguf).unwrap_or(&self.folder).clone()
     }
 
-    /// What the folder's `config.json` says, if there is one.
+    /// What the folder's configuration says, if it has one. Mistral's is `params.json`.
     pub fn config_hints(&self) -> Result<Hints, CheckpointError> {
-        let path = self.folder.join("config.json");
-        if !path.exists() {
+        let paths = ["config.json", "params.json"].map(|name| self.folder.join(name));
+        let Some(path) = paths.iter().find(|path| path.exists()) else {
             return Ok(Hints::default());
-        }
-        Ok(Hints::from_config(&json::read_config(&path)?))
+        };
+        Ok(Hints::from_config(&json::read_config(path)?))
     }
+}
+
+/// Whether the JSON file at `path` is an index. Any other may be a configuration.
+fn is_index(path: &Path) -> Result<bool, Fault> {
+    Ok(path.ends_with(INDEX) || json::mentions(path, "\"weight_map\"")?)
 }
 
 /// The configuration file to estimate sizes from, for a `path` that does not open as a checkpoint.
 /// That is `path` itself if it is one, or the `config.json` of a folder whose weights have not been
 /// downloaded.
 pub(super) fn config_without_weights(path: &Path) -> Option<PathBuf> {
-    let is_index = path.to_string_lossy().ends_with(".index.json");
-    if has_extension(path, "json") && !is_index {
+    let is_json = json::is_json(path);
+    if is_json && !is_index(path).unwrap_or(false) {
         return Some(path.to_owned());
     }
-    let folder = if is_index {
+    let folder = if is_json {
         path.parent()?.to_owned()
     } else {
         snapshot_in(path).unwrap_or(path.to_owned())

@@ -1,11 +1,14 @@
 //! Computes a model's exact profile from the sizes of its tensors.
 
+use std::collections::BTreeSet;
+
 use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
 use super::naming;
 use crate::model::{
     Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, WarningCode, fail, listed,
 };
+use crate::size::Size;
 
 /// The exact profile of a `catalog`, and for each MoE layer, the parts of its experts. `top_k` is
 /// used only if the files do not state it.
@@ -14,7 +17,7 @@ pub(super) fn measure(
     top_k: Option<usize>,
 ) -> Result<(ModelProfile, Vec<Vec<Part>>), Fault> {
     let Catalog { tensors, hints, is_gguf } = catalog;
-    let Experts { count, layers, layer_totals, mtp } = Experts::find(tensors, hints)?;
+    let Experts { count, layers, layer_totals, mtp, uncached } = Experts::find(tensors, hints)?;
     let Some(top_k) = hints.top_k.or(top_k) else {
         fail!(
             "nothing says how many experts a token uses: give top_k, or put a config.json with \
@@ -53,6 +56,17 @@ pub(super) fn measure(
             configuration: {layers}"
         ),
     });
+    let uncached = || uncached.iter().map(|&index| &tensors[index]);
+    let names: BTreeSet<_> = uncached().map(|tensor| naming::pattern(&tensor.name)).collect();
+    let uncached = (!names.is_empty()).then(|| Warning {
+        code: WarningCode::UncachedExperts,
+        detail: format!(
+            "{} of tensors look like routed experts, but are not cached, so an engine that uses \
+            them keeps them all in memory: {}",
+            Size(experts::total(uncached())),
+            listed(names)
+        ),
+    });
     let profile = ModelProfile {
         moe_layers,
         num_experts: count,
@@ -77,7 +91,7 @@ pub(super) fn measure(
         quantization: hints.quantization,
         is_for_mlx: hints.quantization == Some(Quantization::Mlx)
             || tensors.iter().any(|tensor| naming::is_of_mlx(&tensor.name)),
-        warnings: hints.warnings.iter().cloned().chain(absent).collect(),
+        warnings: hints.warnings.iter().cloned().chain(absent).chain(uncached).collect(),
     };
     profile.check()?;
     Ok((profile, layouts))

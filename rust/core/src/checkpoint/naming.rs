@@ -36,18 +36,20 @@ pub(super) fn is_mtp(name: &str) -> bool {
         .any(|segment| segment.starts_with("mtp") || matches!(segment, "nextn" | "eh_proj"))
 }
 
-/// Whether a name rules out a routed expert: a shared expert, a router, or a module outside the
+/// Whether a name rules out a routed expert: it is no expert at all, or is outside the
 /// feed-forward block.
 pub(super) fn is_not_routed(name: &str) -> bool {
-    mentions(
-        name,
-        &["shared", "share_", "shexp", "chexps", "router", "attn", "attention", "conv", "ssm"],
-    )
+    is_never_expert(name) || mentions(name, &["chexps", "attn", "attention", "conv", "ssm"])
+}
+
+/// Whether a name rules out any kind of routed expert: a shared expert, a router or a table.
+pub(super) fn is_never_expert(name: &str) -> bool {
+    mentions(name, &["shared", "share_", "shexp", "router", "embed", "embd", "ngram", "table"])
 }
 
 /// Whether a name mentions experts or MoE.
 pub(super) fn is_moe(name: &str) -> bool {
-    mentions(name, &["expert", "exps", "moe"])
+    mentions(name, &["expert", "exps", "moe", "switch_mlp"])
 }
 
 /// Whether a tensor is named like a routed expert's weight, rather than a scale, bias or router.

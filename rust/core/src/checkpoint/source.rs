@@ -1,13 +1,13 @@
 //! Builds a model's profile from whatever is available: its local files, the first bytes of remote
 //! files, or only its configuration.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use super::catalog::Catalog;
 use super::error::{CheckpointError, InFile};
-use super::file_names::INDEX;
+use super::file_names::{INDEX, indexed_shards};
 use super::format::read_header;
 use super::locate::Index;
 use super::measure::measure;
@@ -79,11 +79,11 @@ impl RemoteModel {
         Ok(index.map(|index| Index { path, ..index }))
     }
 
-    /// The shards that its index names, each with whether the model runs without it.
-    pub fn shards(&self) -> Result<Vec<(String, bool)>, CheckpointError> {
+    /// The shards of a model that has an index, and files with these `names`.
+    pub fn shards(&self, names: &BTreeSet<String>) -> Result<Vec<String>, CheckpointError> {
         let Some(index) = self.index()? else { return Ok(Vec::new()) };
-        let shards = index.shards().in_file(&index.path)?;
-        Ok(shards.into_iter().map(|(name, is_optional)| (name.to_owned(), is_optional)).collect())
+        let indexed = index.shards().in_file(&index.path)?;
+        Ok(indexed_shards(&indexed, names, |name| names.contains(name.trim_start_matches("./"))))
     }
 
     /// The model's exact profile, from the `starts` of its shards, whose names must be paths under
@@ -102,7 +102,7 @@ impl RemoteModel {
         let names: Vec<_> = starts.iter().map(|file| file.name).collect();
         let mut catalog = Catalog::merge(&names, headers, || Ok(Hints::from_config(&config)))?;
         if let Some(index) = self.index()? {
-            catalog.check_index(&index, &names).in_file(&index.path)?;
+            catalog.compare_with(&index, &names).in_file(&index.path)?;
         }
         Ok(measure(&catalog, None).in_file(&self.name)?.0)
     }

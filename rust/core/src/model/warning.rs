@@ -19,6 +19,10 @@ wire_enum! {
         UnknownTensorTypes = "unknown_tensor_types",
         /// The files lack tensors that the index or the configuration promises.
         TensorsMissing = "tensors_missing",
+        /// The safetensors index does not describe the files beside it.
+        StaleIndex = "stale_index",
+        /// Some tensors look like routed experts, but no cache holds them.
+        UncachedExperts = "uncached_experts",
     }
 }
 

@@ -8,6 +8,8 @@ pub(super) const STACKED: &[&str] =
 pub(super) const UNGATED: &[&str] = &["ergo", "nemotron", "nllb", "switch_transformers"];
 /// Families with a dense feed-forward block beside the experts of every layer.
 pub(super) const DENSE_BESIDE_EXPERTS: &[&str] = &["diffusion_gemma", "doge"];
+/// Families whose `mlp` is that dense block, and does not contain the experts.
+pub(super) const EXPERTS_OUTSIDE_MLP: &[&str] = &["gemma4", "diffusion_gemma"];
 /// Families with one shared expert, and no key that says so.
 pub(super) const ONE_SHARED_EXPERT: &[&str] = &["llama4", "hunyuan_v1_moe"];
 /// Families that gate attention's output with a projection of the layer's input.

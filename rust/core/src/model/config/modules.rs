@@ -8,7 +8,9 @@ use regex_lite::Regex;
 /// Other families' names for a layer's feed-forward block, `mlp`.
 const BLOCKS: [&str; 5] = ["block_sparse_moe", "feed_forward", "mixer", "ffn", "moe"];
 /// Other families' names within that block, each with the usual name.
-const PARTS: [(&str, &str); 8] = [
+const PARTS: [(&str, &str); 10] = [
+    (".experts.switch_glu.", ".experts.0."),
+    (".shared_mlp.", ".mlp.shared_experts."),
     (".w1.", ".gate_proj."),
     (".w3.", ".up_proj."),
     (".w2.", ".down_proj."),
@@ -19,6 +21,16 @@ const PARTS: [(&str, &str); 8] = [
     (".shared_expert.", ".shared_experts."),
 ];
 
+/// Where a family's layers have their routed experts.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum ExpertsPlace {
+    /// In the feed-forward block, whatever its name.
+    #[default]
+    InBlock,
+    /// In `experts` or `moe`, beside a dense block. Only that one is called `mlp`.
+    BesideBlock,
+}
+
 /// A module, under each name that it may have.
 pub(super) struct Module {
     /// The usual name, with a dot on each side.
@@ -27,15 +39,23 @@ pub(super) struct Module {
 }
 
 impl Module {
-    pub fn new(name: &str) -> Self {
-        let dotted = format!(".{name}.");
+    pub fn new(name: &str, place: ExpertsPlace) -> Self {
+        let mut dotted = format!(".{name}.");
+        let (usual_block, blocks) = match place {
+            ExpertsPlace::InBlock => (".mlp.", &BLOCKS[..]),
+            ExpertsPlace::BesideBlock => {
+                dotted = dotted.replace(".mlp.experts.", ".experts.");
+                (".experts.", &["moe.experts", "moe"][..])
+            }
+        };
         let parts = PARTS.iter().map(|(other, usual)| dotted.replace(usual, other));
         let mut aliases: Vec<_> = parts.chain([dotted.clone()]).collect();
-        for block in BLOCKS {
+        for block in blocks {
             let renamed = aliases[..=PARTS.len()].iter();
-            let renamed = renamed.map(|name| name.replace(".mlp.", &format!(".{block}.")));
+            let renamed = renamed.map(|name| name.replace(usual_block, &format!(".{block}.")));
             aliases.extend(renamed.collect::<Vec<_>>());
         }
+        aliases.retain(|name| place == ExpertsPlace::InBlock || !name.contains(".switch_mlp."));
         aliases.sort_unstable();
         aliases.dedup();
         Self { dotted, aliases }
@@ -65,7 +85,7 @@ impl Target {
     /// Parses a module name, a name with `*` wildcards, `re:` and a regular expression, or a class
     /// name. Returns `None` for an unknown class, or an expression that `regex_lite` does not
     /// support.
-    pub fn parse(rule: &str) -> Option<Self> {
+    pub fn parse(rule: &str, place: ExpertsPlace) -> Option<Self> {
         if let Some(source) = rule.strip_prefix("re:") {
             return Self::regex(source);
         }
@@ -87,9 +107,15 @@ impl Target {
             let source = regex_lite::escape(rule).replace(r"\*", ".*");
             return Self::regex(&format!(r"(^|\.){source}(\.|$)"));
         }
-        let dotted = BLOCKS
-            .iter()
-            .fold(format!(".{rule}."), |name, block| name.replace(&format!(".{block}."), ".mlp."));
+        let dotted = format!(".{rule}.");
+        let dotted = match place {
+            ExpertsPlace::InBlock => BLOCKS
+                .iter()
+                .fold(dotted, |name, block| name.replace(&format!(".{block}."), ".mlp.")),
+            ExpertsPlace::BesideBlock => {
+                dotted.replace(".moe.experts.", ".moe.").replace(".moe.", ".experts.")
+            }
+        };
         Some(Self::Named(
             PARTS.iter().fold(dotted, |name, (other, usual)| name.replace(other, usual)),
         ))

@@ -4,7 +4,8 @@ use std::cell::Cell;
 
 use serde_json::Value;
 
-use super::modules::{Module, Target};
+use super::families::EXPERTS_OUTSIDE_MLP;
+use super::modules::{ExpertsPlace, Module, Target};
 use super::section::{Config, SeenKeys};
 use super::unknown_keys;
 use crate::model::{Fault, Quantization, fail};
@@ -52,6 +53,7 @@ struct Rule {
 pub(super) struct Rules {
     plain_bits: f64,
     is_quantized: bool,
+    experts_place: ExpertsPlace,
     /// Modules that stay unquantised, whatever the `ordered` rules say.
     skipped: Vec<Target>,
     ordered: Vec<Rule>,
@@ -61,6 +63,9 @@ pub(super) struct Rules {
 impl Rules {
     pub fn of(config: Config<'_>) -> Result<Self, Fault> {
         let mut rules = Self { plain_bits: 8.0 * config.value_bytes(), ..Self::default() };
+        if config.is_set("enable_moe_block") || config.is_family(EXPERTS_OUTSIDE_MLP) {
+            rules.experts_place = ExpertsPlace::BesideBlock;
+        }
         config.accept(SECTIONS);
         let seen_keys = SeenKeys::default();
         let section = SECTIONS.iter().find_map(|key| config.inherited(key));
@@ -104,7 +109,7 @@ impl Rules {
     }
 
     fn format(&self, name: &str) -> Option<Format> {
-        let module = (!self.ordered.is_empty()).then(|| Module::new(name))?;
+        let module = (!self.ordered.is_empty()).then(|| Module::new(name, self.experts_place))?;
         let rank = |rule: &Rule| {
             rule.targets.iter().filter(|target| target.covers(&module)).map(Target::rank).min()
         };
@@ -122,7 +127,7 @@ impl Rules {
     /// understood.
     fn targets<'a>(&mut self, rules: impl IntoIterator<Item = &'a str>) -> Vec<Target> {
         let mut parse = |rule| {
-            let target = Target::parse(rule);
+            let target = Target::parse(rule, self.experts_place);
             self.not_understood.extend(target.is_none().then(|| format!("{rule:?}")));
             target
         };
@@ -147,7 +152,7 @@ impl Rules {
                     _ if own.text("quant_method") == "mxfp4" => vec![Target::RoutedExperts],
                     _ => vec![Target::Layers],
                 };
-                targets.extend(own.is_set("lm_head").then(|| Target::parse("lm_head")).flatten());
+                targets.extend(self.targets(own.is_set("lm_head").then_some("lm_head")));
                 self.add(targets, Some(format));
             }
         }

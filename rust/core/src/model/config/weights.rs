@@ -90,14 +90,14 @@ impl Weights<'_> {
         let mixing: f64 =
             matrices.map(|&(name, rows, columns)| self.matrix(layer, name, rows * columns)).sum();
         let dense_width = config.number(DENSE_WIDTH);
-        let dense = || {
+        let dense = |module| {
             let width = dense_width.map_or_else(|| config.need(WIDTH), Ok)?;
-            Ok::<_, Fault>(self.feed_forward(layer, "mlp", self.hidden, width))
+            Ok::<_, Fault>(self.feed_forward(layer, module, self.hidden, width))
         };
         if !is_moe {
             let has_none =
                 has_single_part_layers(config) && config.layer_type(layer) != Some("mlp");
-            return Ok(mixing + if has_none { 0.0 } else { dense()? });
+            return Ok(mixing + if has_none { 0.0 } else { dense("mlp")? });
         }
         let count =
             config.number(SHARED_COUNT).unwrap_or(config.is_family(ONE_SHARED_EXPERT).into());
@@ -105,8 +105,8 @@ impl Weights<'_> {
         let shared = self.feed_forward(layer, "mlp.shared_experts", self.hidden, width);
         let beside =
             match config.is_set("enable_moe_block") || config.is_family(DENSE_BESIDE_EXPERTS) {
-                true => dense()?,
-                false if config.is_family(&["longcat"]) => 2.0 * dense()?,
+                true => dense("mlp")?,
+                false if config.is_family(&["longcat"]) => dense("mlps.0")? + dense("mlps.1")?,
                 false => 0.0,
             };
         let image_width = config.number(&["image_expert_intermediate_size"]).unwrap_or(0.0);
