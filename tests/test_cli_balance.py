@@ -1,5 +1,6 @@
 """`moeplace balance`: what it reads, shows and writes."""
 
+import gzip
 import json
 import pickle
 import zipfile
@@ -10,7 +11,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from balancing import balance_of, draw_loads, drift, engines_start, is_moved
-from moeplace import Trace, balance_experts
+from moeplace import Trace, _native, balance_experts
 from moeplace.cli import main
 
 COUNTS = draw_loads(np.random.default_rng(0), 3, 16).astype(int)
@@ -62,6 +63,14 @@ NUMBERED = {
     "wide": lines([("layer", *(f"expert_{e}" for e in range(16))), *np.c_[2:5, COUNTS]]),
     "pandas": lines([("", *range(16)), *np.c_[2:5, COUNTS][::-1]]),
     "records": RECORDS,
+    "records of layers": [{"layer": n + 2, "counts": row} for n, row in enumerate(COUNTS.tolist())],
+    "a list of layers": {"layers": [4, 3, 2], "counts": COUNTS[::-1].tolist()},
+    "named": lines([("layer", "expert", "n"), *((f"h.{a}.mlp", f"E{b}", n) for a, b, n in CELLS)]),
+    "markdown": "|layer|expert|count|\n|--|--|--:|\n" + lines((("", *c, "") for c in CELLS), "|"),
+    "empty notes": "layer,expert,count,note\n" + lines((*cell, "") for cell in CELLS),
+    "a title like a header": "layer expert count table\n" + LONG,
+    "points for thousands": "layer;expert;n\n"
+    + lines([(a, b, f"{n:,}".replace(",", ".")) for a, b, n in CELLS], ";"),
     "json lines": "\n".join(map(json.dumps, RECORDS)),
     "by layer": {layer + 2: row for layer, row in enumerate(COUNTS.tolist())},
     "by expert": {f"layer_{n + 2}": dict(enumerate(row)) for n, row in enumerate(COUNTS.tolist())},
@@ -81,6 +90,11 @@ def test_tables_as_people_save_them(balance, form, encoding):
     report = balance(write("loads", (NUMBERED | BARE)[form], encoding), *SIZES)
     assert report["physical_to_logical"] == EXPECTED
     assert report["layers"] == ([2, 3, 4] if form in NUMBERED else None)
+
+
+def test_counts_may_be_gzipped(balance, tmp_path):
+    (tmp_path / "loads.gz").write_bytes(gzip.compress(LONG.encode()))
+    assert balance("loads.gz", *SIZES)["physical_to_logical"] == EXPECTED
 
 
 def test_equal_rows_are_all_kept(balance):
@@ -226,6 +240,39 @@ def test_the_text_and_the_plot(capsys, tmp_path):
         ("n/a,5,6\n1,2,3\n", [], "line 1 is neither numbers nor a header"),
         ("1,2,3\n#DIV/0!,5,6\n", [], "line 2: the count is '#DIV/0!'"),
         (lines(CELLS), [], "looks like the layers' numbers"),
+        (lines(np.c_[2:5, COUNTS]), [], "column 1 looks like the layers' numbers"),
+        (lines(np.c_[COUNTS, [1, 3, 5]]), [], "column 17 looks like the layers' numbers"),
+        (lines([range(1, 17), *COUNTS]), [], "first row looks like the experts' numbers"),
+        (lines([*COUNTS, COUNTS.sum(0)]), [], "last row is the sum"),
+        (lines(np.c_[COUNTS, COUNTS.sum(1)]), [], "last column is the sum"),
+        ("5,x,6,7\nmeasured today\n9,2,3,8\n", [], "line 1 is neither numbers nor a header"),
+        (BARE["headed"] * 2, [], "line 5: the header comes again"),
+        *(
+            (lines([("layer", "expert", "count", name), *((*c, 7) for c in CELLS)]), [], message)
+            for name, message in [
+                *((n, f"'count' and '{n}' may hold the counts") for n in ("total", "n", "count.1")),
+                ("layer_id", "may hold the layer"),
+                ("logical_expert", "may hold the expert"),
+                ("position", "suggests a trace"),
+            ]
+        ),
+        ("layer,expert,total,routed\n" + lines((a, b, 9, n) for a, b, n in CELLS), [], "the same"),
+        (LONG.replace("count", "routed"), [], "name it `count`"),
+        ("layer,expert,n\n" + lines((a, b + 1, n) for a, b, n in CELLS), [], "from 1 to 16"),
+        ("layer,0,1,1\n0,5,6,7\n", [], "two columns for expert 1"),
+        ("layer,1,2,3\n0,5,6,7\n", [], "no column for expert 0"),
+        ("expert,0,1\n0,5,6\n1,8,7\n", [], "a row for each layer"),
+        ("layer,0,1\n0,1.125,2\n", [], "'1.125' may have decimals or a thousands mark"),
+        ("layer,0,1\nh.0,5,6\nmtp.0,8,7\n", [], "line 3: the layer is 'mtp.0'"),
+        ('{"1": [5, 6], "1": [8, 7]}', [], "the key '1' more than once"),
+        ({"1": [5, 6], "layer_1": [8, 7]}, [], "layer 1 more than once"),
+        ({"counts": [[5, 6]], "loads": [[8, 7]]}, [], "'loads' and 'counts' may hold"),
+        ({"counts": [[5, 6]], "layers": [1, 2]}, [], "need a different number each"),
+        ('// today\n{"counts": [[5, 6]]}', [], "its JSON is not valid"),
+        ({"heat": [[5, 6]]}, [], 'under the key "counts"'),
+        ({"physical_to_logical_map": EXPECTED}, [], "give it as --previous"),
+        ({"logical_count": [[0] * 16] * 2}, [], "every count is zero"),
+        ("layer,0,1\n1,0,0\n", [], "every count is zero"),
         ({"logical_count": [[1, 2], [3]]}, [], "different lengths"),
         ({"logical_count": [[1, None]]}, [], "must be numbers"),
         ({"logical_count": [[1, -2]]}, [], "loads: loads must be finite and not negative"),
@@ -248,6 +295,29 @@ def test_a_mistake_is_one_line_with_its_cause(capsys, content, flags, message):
         main(["balance", write("loads", content), "--gpus", "4", *flags])
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_the_advice_for_a_table_of_layers_that_look_like_numbers_works(balance):
+    report = balance(write("loads", "1,9\n2,5\n"), "--gpus", "2", "--num-experts", "2")
+    assert (report["num_layers"], report["num_experts"]) == (2, 2)
+
+
+def test_damaged_tables_are_read_or_refused():
+    rng, outcomes = np.random.default_rng(0), set()
+    tables = [text[:400] for text in (NUMBERED | BARE).values() if isinstance(text, str)]
+    pieces = [*',;|\t "#.-e09\n\ré', "", "layer", "count", "1e999", "9" * 18]
+    for _ in range(5000):
+        text = list(tables[rng.integers(len(tables))].rpartition("\n")[0])
+        for at in rng.integers(len(text), size=2) if text else ():
+            text[at] = pieces[rng.integers(len(pieces))]
+        try:
+            table = _native.read_counts("".join(text).encode(), None, False)
+        except ValueError:
+            outcomes.add("refused")
+        else:
+            assert table is None or table["values"].min() >= 0
+            outcomes.add("read" if table else "no table")
+    assert outcomes == {"read", "refused", "no table"}
 
 
 def test_a_pickle_in_a_torch_file_is_not_run(capsys, tmp_path):

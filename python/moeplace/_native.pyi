@@ -19,6 +19,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Counters",
+    "CountsError",
     "DenseModelError",
     "ExpertCache",
     "ExpertCacheStats",
@@ -60,6 +61,7 @@ __all__ = [
     "launch_args",
     "launch_command",
     "make_plan",
+    "names_counts",
     "place_experts",
     "place_step",
     "place_waves",
@@ -68,6 +70,7 @@ __all__ = [
     "planned_speed",
     "prefetch_experts",
     "profile_from_headers",
+    "read_counts",
     "read_table",
     "replay",
     "set_hub",
@@ -1131,6 +1134,15 @@ def interleave(
     """Batches a trace's requests, `concurrency` at a time. Returns three arrays: each token's index
     in the original trace, its new step and its new request.
     """
+
+class CountsError(ValueError):
+    """A file has counts for each expert, where a trace was wanted."""
+
+def names_counts(names: Sequence[str]) -> bool:
+    """Whether these column `names` may be those of a table of counts."""
+
+def read_counts(data: bytes, num_experts: int | None, is_from_json: bool) -> dict[str, Any] | None:
+    """Parses the counts in a CSV file's bytes. Returns `None` if the file may be a trace."""
 
 def known_columns(names: Sequence[str]) -> list[int] | None:
     """Returns the positions of the column `names` that `read_table` recognises, or `None` unless

@@ -17,7 +17,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 
 from balancing import balance_of, draw_loads, drift, is_moved
 from moeplace import balance_experts
-from moeplace.balance_plugins import Balancer
+from moeplace.balancing.plugins import Balancer
 from moeplace.cli import main
 from moeplace.sglang.hook import Hook
 

@@ -10,10 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moeplace import ExpertLayout, MoEExecMode, RuntimeType, WorkerType, balance_experts, extras
-from moeplace.cli import balance_report, layout_files
-from moeplace.cli.balance_loads import read_loads
-from moeplace.cli.inputs import check_writable
+from moeplace import (
+    ExpertLayout,
+    ModelProfile,
+    MoEExecMode,
+    RuntimeType,
+    WorkerType,
+    balance_experts,
+    extras,
+)
+from moeplace._native import write_output
+from moeplace.balancing import layout_files, sglang_recorder
+from moeplace.balancing.counts import Counts
+from moeplace.balancing.loads import read_loads
+from moeplace.cli import balance_report
+from moeplace.cli.inputs import check_writable, naming, read_text
+from moeplace.traces.fitting import Given
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +63,12 @@ def run(arguments: argparse.Namespace) -> None:
         check_writable(path)
         if Path(path).exists() and Path(path).samefile(arguments.loads):
             raise ValueError(f"{path}: it holds the loads; give another file to write")
-    counts = read_loads(arguments)
+    model = ModelProfile.load(arguments.model) if arguments.model else None
+    given = Given(model, arguments.num_experts, arguments.num_layers, arguments.top_k)
+    with naming(arguments.loads):
+        counts = read_loads(Path(arguments.loads), given, arguments.worker)
     steps, layers, experts = counts.values.shape
-    previous = layout_files.read_layout(arguments.previous, counts) if arguments.previous else None
+    previous, other_layers = _read_previous(arguments, counts)
     gpus, slots = arguments.gpus, arguments.slots
     if slots is None:
         slots = experts + -experts % max(gpus, 1) if previous is None else previous.shape[1]
@@ -66,12 +81,14 @@ def run(arguments: argparse.Namespace) -> None:
                 counts.values, gpus=gpus, slots=slots, previous=previous, mode=mode, **keywords
             )
         except ValueError as error:
-            raise ValueError(_with_flags(str(error), arguments.loads)) from error
+            raise ValueError(_with_flags(str(error))) from error
 
     after = solve(previous, MoEExecMode.Refresh)
     start = layout_files.default_layout(layers, experts, slots) if previous is None else previous
     is_used = counts.is_used
-    layer_moves = _count_moves(start, after.physical_to_logical, gpus) * is_used
+    # Nothing would be gained in a layer without load, so it stays as it is.
+    rows = np.where(is_used[:, None], after.physical_to_logical, start)
+    layer_moves = _count_moves(start, rows, gpus)
     report = {
         "loads": arguments.loads,
         "steps": steps,
@@ -87,10 +104,13 @@ def run(arguments: argparse.Namespace) -> None:
         "moved_fraction": layer_moves.sum() / max(is_used.sum() * slots, 1),
         "layer_moves": layer_moves.tolist(),
         "layers": counts.layers,
-        "physical_to_logical": after.physical_to_logical.tolist(),
+        "physical_to_logical": rows.tolist(),
+        "other_layers": other_layers,
     }
     if arguments.output:
-        layout_files.write_layout(arguments.output, runtime, after.physical_to_logical, counts)
+        by_layer = dict(zip(counts.numbers, rows.tolist(), strict=True)) | other_layers
+        text, written = layout_files.format_layout(runtime, by_layer, counts)
+        write_output("layout", arguments.output, text.encode())
     if arguments.plot:
         balance_report.draw(report, counts, Path(arguments.loads).name, arguments.plot)
     if arguments.json:
@@ -100,9 +120,23 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.nodes > 1 and arguments.groups % arguments.nodes and arguments.worker != "decode":
         print("Experts may go to any node. To keep each group on one, give --groups.")
     if arguments.output:
-        numbers = counts.layers or range(layers)
-        print(f"Wrote {arguments.output}, for layers {numbers[0]} to {numbers[-1]}.")
+        print(f"Wrote {arguments.output}, for layers {written[0]} to {written[-1]}.")
         print(_how_to_start(runtime, arguments.output, gpus, slots - experts))
+
+
+def _read_previous(
+    arguments: argparse.Namespace, counts: Counts
+) -> tuple[NDArray[np.int64] | None, layout_files.Rows]:
+    """The layout in use: for the layers of the loads, and for any others."""
+    if not (path := arguments.previous):
+        return None, {}
+    with naming(path):
+        if Path(path).is_file() and sglang_recorder.is_torch_file(Path(path)):
+            raise ValueError(f"it is torch's: save its {layout_files.SGLANG_KEY} as JSON")
+        rows, other_layers = layout_files.parse_layout(read_text(path), counts)
+        if arguments.slots not in (None, slots := rows.shape[1]):
+            raise ValueError(f"it has {slots} slots a layer, but --slots is {arguments.slots}")
+    return rows, other_layers
 
 
 def _runtime(arguments: argparse.Namespace) -> RuntimeType:
@@ -114,10 +148,8 @@ def _runtime(arguments: argparse.Namespace) -> RuntimeType:
     return RuntimeType.from_str(name)
 
 
-def _with_flags(message: str, loads: str) -> str:
+def _with_flags(message: str) -> str:
     """An error of `balance_experts`, in the command line's words."""
-    if message.startswith("loads"):
-        return f"{loads}: {message}"
     message = re.sub(r"^(slots|nodes|groups|previous|max_moves)|\bgpus\b", r"--\g<0>", message)
     return message.replace("max_moves", "max-moves")
 

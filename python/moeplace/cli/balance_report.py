@@ -11,15 +11,15 @@ from rich.table import Table
 
 from moeplace import ExpertLayout
 from moeplace._native import write_output
-from moeplace.cli.count_tables import Counts
+from moeplace.balancing.counts import Counts
 
 
 def figures(layout: ExpertLayout, counts: Counts, gpus: int) -> dict[str, Any]:
     """Layers without any load, such as dense ones, are left out of the means."""
     is_used = counts.is_used
-    balance = layout.balance[is_used] if is_used.any() else layout.balance
+    balance = layout.balance[is_used]
     by_step = None
-    if len(counts.values) > 1 and is_used.any():
+    if len(counts.values) > 1:
         means = peaks = 0.0
         for layer in np.flatnonzero(is_used):
             shares = counts.values[:, layer] / layout.replicas[layer]
@@ -71,7 +71,7 @@ def draw(report: dict[str, Any], counts: Counts, title: str, path: str) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 1))
     is_used = counts.is_used
-    layers = np.array(counts.layers or range(len(is_used)))[is_used]
+    layers = counts.used_layers
     for side, style in [("before", "s--"), ("after", ".-")]:
         balance = np.array(report[side]["layer_balance"])[is_used]
         top.plot(layers, balance, style, label=side, markerfacecolor="none")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moeplace.balance_plugins import Balancer
+from moeplace.balancing.plugins import Balancer
 
 Maps = tuple[torch.Tensor, ...]
 """Physical to logical, logical to physical, and the replicas of each expert."""

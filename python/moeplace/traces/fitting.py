@@ -97,7 +97,8 @@ def _drop_zeros(file: Recording) -> None:
         raise ValueError("every id is zero: the engine did not capture its routing")
     if is_dense.any():
         numbers = np.array(file.layer_numbers or range(len(is_dense)))
-        layers = ", ".join(map(str, numbers[is_dense]))
+        file.dense_layers = numbers[is_dense].tolist()
+        layers = ", ".join(map(str, file.dense_layers))
         file.notices.append(f"dropped layers that are all zeros, as dense ones are: {layers}")
         file.experts = file.experts[:, ~is_dense]
     is_blank = ~np.asarray(file.experts.any(axis=(1, 2)))

@@ -2,7 +2,7 @@
 
 import logging
 
-from moeplace.balance_plugins import Balancer
+from moeplace.balancing.plugins import Balancer
 
 
 def register() -> None:

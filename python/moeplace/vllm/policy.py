@@ -5,7 +5,7 @@ import logging
 import torch
 from vllm.distributed.eplb.policy import DefaultEplbPolicy, EplbStats
 
-from moeplace.balance_plugins import Balancer
+from moeplace.balancing.plugins import Balancer
 
 # vLLM shows only the loggers under its own.
 LOG = logging.getLogger("vllm.moeplace")

@@ -29,7 +29,11 @@ _TEXT_GROWTH = 5
 
 def read(path: StrPath, shape: Shape) -> Recording:
     """Reads a trace file. `shape` is used only where the file does not state its own."""
-    data, is_cut = _read_bytes(Path(path))
+    return parse(*read_bytes(Path(path)), shape)
+
+
+def parse(data: bytes, is_cut: bool, shape: Shape) -> Recording:
+    """Parses what `read_bytes` returned."""
     if not is_cut:
         return _parse(data, shape)
     try:
@@ -50,7 +54,7 @@ def _parse(data: bytes, shape: Shape) -> Recording:
     return tables.read(data, shape) or records.read(_native.decode_text(data)[0], shape)
 
 
-def _read_bytes(path: Path) -> tuple[bytes, bool]:
+def read_bytes(path: Path) -> tuple[bytes, bool]:
     """Returns the file's bytes, decompressed, and whether they were truncated gzip data."""
     with path.open("rb") as file:
         _check_size(os.fstat(file.fileno()).st_size)

@@ -49,6 +49,8 @@ class Recording:
     """The model's numbers of the recorded layers, if the file names them."""
     model_layers: int | None = None
     """The model's total number of layers, if the file records only some but states the total."""
+    dense_layers: list[int] = field(default_factory=list)
+    """The numbers of the layers that were dropped from `experts`, as they are all zeros."""
     notices: list[str] = field(default_factory=list)
 
 

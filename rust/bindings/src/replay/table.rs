@@ -1,12 +1,22 @@
-//! Reads routing traces from CSV tables.
+//! Reads routing traces and counts from CSV tables.
 
-use moeplace_core::replay::{self, Table, TableError, TableOptions};
+use moeplace_core::replay::{self, CountTable, Table, TableError, TableOptions};
 use numpy::IntoPyArray;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
+pyo3::create_exception!(
+    moeplace._native,
+    CountsError,
+    PyValueError,
+    "A file has counts for each expert, where a trace was wanted."
+);
+
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("CountsError", module.py().get_type::<CountsError>())?;
+    module.add_function(wrap_pyfunction!(names_counts, module)?)?;
+    module.add_function(wrap_pyfunction!(read_counts, module)?)?;
     module.add_function(wrap_pyfunction!(known_columns, module)?)?;
     module.add_function(wrap_pyfunction!(read_table, module)?)
 }
@@ -31,11 +41,10 @@ fn read_table<'py>(
     let py = needs_top_k.py();
     let table = py.detach(|| Table::read(data, TableOptions { top_k, is_from_json }));
     let table = table.map_err(|error| match error {
-        TableError::Invalid(cause) => PyValueError::new_err(cause),
-        TableError::OutOfMemory => PyMemoryError::new_err(error.to_string()),
         TableError::NeedsTopK { .. } => needs_top_k
             .call1((error.to_string(), "top_k"))
             .map_or_else(|error| error, PyErr::from_value),
+        _ => bad_table(&error),
     })?;
     let Some(table) = table else { return Ok(None) };
     let labels = [("step", table.step), ("request", table.request)];
@@ -48,4 +57,39 @@ fn read_table<'py>(
     fields.set_item("num_experts", table.num_experts)?;
     fields.set_item("notices", table.notices)?;
     Ok(Some(fields))
+}
+
+/// Whether these column `names` may be those of a table of counts.
+#[pyfunction]
+#[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts lists by value")]
+fn names_counts(names: Vec<String>) -> bool {
+    replay::names_counts(&names)
+}
+
+/// Parses the counts in a CSV file's bytes. Returns `None` if the file may be a trace.
+#[pyfunction]
+fn read_counts<'py>(
+    py: Python<'py>,
+    data: &[u8],
+    num_experts: Option<usize>,
+    is_from_json: bool,
+) -> PyResult<Option<Bound<'py, PyDict>>> {
+    let table = py.detach(|| CountTable::read(data, num_experts, is_from_json));
+    let Some(table) = table.map_err(|error| bad_table(&error))? else { return Ok(None) };
+    let fields = PyDict::new(py);
+    fields.set_item(
+        "values",
+        table.values.into_pyarray(py).call_method1("reshape", (table.shape,))?,
+    )?;
+    fields.set_item("layers", table.layers)?;
+    fields.set_item("notices", table.notices)?;
+    Ok(Some(fields))
+}
+
+fn bad_table(error: &TableError) -> PyErr {
+    match error {
+        TableError::OutOfMemory => PyMemoryError::new_err(error.to_string()),
+        TableError::Counts => CountsError::new_err(error.to_string()),
+        _ => PyValueError::new_err(error.to_string()),
+    }
 }

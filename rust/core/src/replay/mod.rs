@@ -19,5 +19,5 @@ pub use counts::ReplayResult;
 pub use recorder::Recorder;
 pub use recording::{Pass, Recorded, Recording};
 pub use simulate::{Baseline, Replay};
-pub use table::{Table, TableError, TableOptions, known_columns};
+pub use table::{CountTable, Table, TableError, TableOptions, known_columns, names_counts};
 pub use trace::Trace;

@@ -2,10 +2,10 @@
 
 use std::collections::TryReserveError;
 
-/// A table that cannot be read as routing.
+/// A table that cannot be read.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TableError {
-    /// The file is not a valid trace.
+    /// The file is not valid.
     #[error("{0}")]
     Invalid(String),
     /// The file may be valid, but cannot be read unless the user gives the top-k.
@@ -16,17 +16,14 @@ pub enum TableError {
         /// The condition under which giving the top-k would help.
         condition: &'static str,
     },
+    /// The file has counts, where a trace was wanted.
+    #[error(
+        "it is a table of counts for each expert, with no order of tokens, so it is not a trace"
+    )]
+    Counts,
     /// The file is too large for the memory that is left.
     #[error("there is not enough memory for its rows")]
     OutOfMemory,
-}
-
-impl TableError {
-    pub(super) fn counts() -> Self {
-        Self::Invalid(
-            "it is a table of counts for each expert, with no order of tokens, so it is not a trace; `moeplace balance` takes such counts".into(),
-        )
-    }
 }
 
 impl From<TryReserveError> for TableError {

@@ -7,10 +7,10 @@ use regex_lite::Regex;
 use super::cells::{numbered_name, whole};
 use super::error::TableError;
 
-const DELIMITERS: [char; 5] = [',', ';', '\t', '|', ' '];
+pub(super) const DELIMITERS: [char; 5] = [',', ';', '\t', '|', ' '];
 /// How far into a file the header is looked for, and how long it may be.
-const MAX_LINES_ABOVE: usize = 10_000;
-const MAX_HEADER_BYTES: usize = 100_000;
+pub(super) const MAX_LINES_ABOVE: usize = 10_000;
+pub(super) const MAX_HEADER_BYTES: usize = 100_000;
 
 /// The meaning of a label column, judging by its name. Its values may still show otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,21 +29,23 @@ pub(super) enum Role {
 }
 
 /// Lists of column names, in lower case and without punctuation. The likeliest for a role is first.
-const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
+pub(super) const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
 const REQUEST_NAMES: &str = "requestid request reqid req rid promptid seqid sequenceid turn sequence \
                              seq requestidx promptidx seqidx conversationid conversation";
-const TOKEN_NAMES: &str = "pos position tokenpos tokenposition tokenindex tokenidx tokennum tokenno \
+pub(super) const TOKEN_NAMES: &str = "pos position tokenpos tokenposition tokenindex tokenidx tokennum tokenno \
                            tok token tokenid";
+pub(super) const STEP_NAMES: &str = "iteration forwardpassid forwardpass stepid stepidx step";
 const LABEL_NAMES: [(Role, &str); 7] = [
     (Role::Request, REQUEST_NAMES),
-    (Role::Step, "iteration forwardpassid forwardpass stepid stepidx step"),
+    (Role::Step, STEP_NAMES),
     (Role::Token, TOKEN_NAMES),
     (Role::Phase, "phase"),
     (Role::Prefill, "isprefill prefill"),
     (Role::Choice, "k kidx topkidx topkindex topkrank expertrank choice variable slot rank"),
     (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank localrank device deviceid worker"),
 ];
-const ONE_EXPERT_NAMES: &str = "expert expertid expertidx expertindex selectedexpert routedexpert";
+pub(super) const ONE_EXPERT_NAMES: &str =
+    "expert expertid expertidx expertindex selectedexpert routedexpert";
 /// `topk` is last because, next to another column of ids, it holds the number k instead.
 const LIST_NAMES: &str = "topkids expertids topkindices expertindices topkexperts selectedexperts \
                           routedexperts experts topk";
@@ -142,7 +144,6 @@ impl Header {
     }
 
     pub fn from_names<'a>(cells: impl Iterator<Item = &'a str>, delimiter: char) -> Option<Self> {
-        let plain = |cell: &str| cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
         let mut names: Vec<_> = cells.map(plain).collect();
         let full_width = names.len();
         while names.pop_if(|name| name.is_empty()).is_some() {}
@@ -209,12 +210,17 @@ impl Header {
     }
 }
 
+/// A column's name in lower case, without spaces and punctuation.
+pub(super) fn plain(cell: &str) -> String {
+    cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
 fn split(line: &str, delimiter: char) -> Vec<&str> {
     line.split(delimiter).filter(|cell| delimiter != ' ' || !cell.trim().is_empty()).collect()
 }
 
 /// The positions of the columns with one of the `known` names, in the order of that list.
-fn positions(names: &[String], known: &str) -> Vec<usize> {
+pub(super) fn positions(names: &[String], known: &str) -> Vec<usize> {
     let columns_of = |wanted| (0..names.len()).filter(move |&at| names[at] == wanted);
     known.split_whitespace().flat_map(columns_of).collect()
 }

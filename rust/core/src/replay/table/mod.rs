@@ -5,8 +5,11 @@
 //! rows, `labels` checks each name against its values, and `inference` tries ways to group the rows
 //! into tokens until one passes every check. A *label* is a column that describes a row, such as
 //! its request, step or token.
+//!
+//! `counts` reads tables of how often each expert was used, with the same names and cells.
 
 mod cells;
+mod counts;
 mod error;
 mod grouping;
 mod header;
@@ -20,5 +23,6 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use counts::{CountTable, names_counts};
 pub use error::TableError;
 pub use read::{Table, TableOptions, known_columns};

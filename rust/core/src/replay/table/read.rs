@@ -161,7 +161,7 @@ fn check_is_no_count_table(rows: &Rows, header: &Header, layers: usize) -> Resul
         rows.len() == layers
     };
     if is_counts && !has_tokens && rows.id_count() >= 4 * layers {
-        return Err(TableError::counts());
+        return Err(TableError::Counts);
     }
     Ok(())
 }

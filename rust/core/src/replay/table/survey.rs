@@ -28,7 +28,7 @@ pub(super) fn survey(text: &str, header: &mut Header) -> Result<(), TableError> 
     }
     let runs = runs(&rows);
     if rows.label(Role::Token).is_none() && others.iter().any(|other| is_count(other, &runs)) {
-        return Err(TableError::counts());
+        return Err(TableError::Counts);
     }
     if rows.has_token_labels()
         && rows.label(Role::Request).is_none()

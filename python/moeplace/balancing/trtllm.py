@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moeplace.balancing import strict_json
+from moeplace.balancing.counts import Counts
+
 ASSIGNMENTS = "initial_global_assignments"
 
 
-def read_statistics(folder: Path) -> tuple[NDArray[np.float64], list[int]]:
-    """Counts of `[iterations, layers, experts]`, summed over the ranks, and the layers' numbers."""
+def read_statistics(folder: Path) -> Counts:
+    """A step for each iteration, summed over the ranks."""
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
@@ -39,7 +42,8 @@ def read_statistics(folder: Path) -> tuple[NDArray[np.float64], list[int]]:
         raise ValueError("its files hold no counts")
     iterations, layers = (sorted(set(numbers)) for numbers in zip(*sums, strict=True))
     zeros = np.zeros_like(next(iter(sums.values())))
-    return np.array([[sums.get((i, layer), zeros) for layer in layers] for i in iterations]), layers
+    values = np.array([[sums.get((i, layer), zeros) for layer in layers] for i in iterations])
+    return Counts(values, layers, is_absolute=True)
 
 
 def format_config(rows: dict[int, list[int]], slots: int) -> str:
@@ -49,14 +53,24 @@ def format_config(rows: dict[int, list[int]], slots: int) -> str:
 
 
 def parse_config(text: str) -> Any:
-    """Its assignments, if it has any."""
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        """PyYAML would keep the last of two equal keys."""
+
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            keys = (key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            strict_json.refuse_repeats(keys, "the key")
+            return super().construct_mapping(node, deep)
+
     try:
-        config = yaml.safe_load(text)
+        return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"it is neither JSON nor YAML: {error}") from error
-    # The configuration may also stand inside the server's options.
+
+
+def balancer_section(config: dict[Any, Any]) -> dict[Any, Any]:
+    """The balancer's configuration may also stand inside the server's options."""
     for key in ("moe_config", "load_balancer"):
-        config = config.get(key, config) if isinstance(config, dict) else config
-    return config.get(ASSIGNMENTS) if isinstance(config, dict) else None
+        config = config[key] if isinstance(config.get(key), dict) else config
+    return config
