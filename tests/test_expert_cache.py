@@ -157,6 +157,7 @@ ROOM = np.zeros((2, 64), np.uint8)
         ({"framework": "jax"}, "framework must be"),
         ({"buffer": ROOM}, "a row of buffer is too small: the least that works is 128"),
         ({"buffer": memoryview(bytes(1000))}, "buffer must be writeable"),
+        ({"buffer": (ROOM, ROOM[1:])}, "the buffers overlap"),
         ({"buffer": [0] * 1000}, "share its memory"),
         ({"buffer": np.zeros(99, object)}, "must hold numbers"),
         ({"buffer": {"up": ROOM}}, 'nothing for the part "down"'),

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.generate import BatchGenerator
+from numpy.lib.array_utils import byte_bounds
 
 import moeplace
 from mlx_models import (
@@ -23,13 +24,14 @@ from mlx_models import (
     tokens,
     with_slots,
 )
-from moeplace.mlx import arithmetic, trial
+from moeplace.mlx import arithmetic, slots, trial
+from moeplace.mlx.experts import CachedExperts
 
 
-def assert_same(folder, slots=(1, 6)):
+def assert_same(folder, counts=(1, 6)):
     whole = resident(folder)
     wanted, batch = log_probabilities(whole), bits_of(whole(tokens(3, 9)))
-    for count in slots:
+    for count in counts:
         model = with_slots(folder, count)
         assert np.array_equal(log_probabilities(model), wanted)
         assert np.array_equal(bits_of(model(tokens(3, 9))), batch)
@@ -66,7 +68,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_ways_that_experts_are_stored(tmp_path, layout):
     family, keywords = LAYOUTS[layout]
-    assert_same(save(tmp_path, family, **keywords), slots=(1, 5))
+    assert_same(save(tmp_path, family, **keywords), counts=(1, 5))
 
 
 def test_unquantised_bfloat16(tmp_path):
@@ -80,15 +82,42 @@ def test_unquantised_bfloat16(tmp_path):
     assert np.array_equal(log_probabilities(model), log_probabilities(whole))
 
 
-def test_a_gpus_way_with_prompts(mixtral, monkeypatch):
+def pretend_gpu(monkeypatch):
     for module in (arithmetic, trial):
         monkeypatch.setattr(module, "is_on_gpu", lambda: True)
+
+
+def test_a_gpus_way_with_prompts(mixtral, monkeypatch):
+    pretend_gpu(monkeypatch)
     assert_same(mixtral)
 
 
-def test_slots_beyond_the_reach_of_the_cpus_kernels_are_copied(mixtral, monkeypatch):
-    monkeypatch.setattr(arithmetic, "_MAX_CPU_VALUES", 1)
-    assert_same(mixtral, slots=[6])
+@pytest.mark.parametrize("limit", ["reach", "largest buffer"])
+@pytest.mark.parametrize("layout", ["numbered", "interleaved", "unlike layers", "with biases"])
+def test_no_array_or_view_exceeds_the_devices_limits(tmp_path, monkeypatch, layout, limit):
+    family, keywords = LAYOUTS.get(layout, ("gpt_oss", {}))
+    folder = save(tmp_path, family, **keywords)
+    profile, wanted = moeplace.ModelProfile.load(folder), log_probabilities(resident(folder))
+    most = int(3.5 * profile.slot_bytes) + slots.PAGE
+    if limit == "reach":
+        monkeypatch.setattr(slots, "_REACH", most)
+    else:
+        pretend_gpu(monkeypatch)
+        monkeypatch.setattr(mx, "device_info", lambda: {"max_buffer_length": most})
+
+    for count in (10, 1000):
+        model = with_slots(folder, count)
+        assert np.array_equal(log_probabilities(model), wanted)
+        cache, layers = moeplace.mlx.cache_of(model), range(len(profile.moe_layers))
+        assert max(len(cache._banks(layer)) for layer in layers) > 1
+        modules = [module for module in model.modules() if isinstance(module, CachedExperts)]
+        banks = [bank for module in modules for bank, _ in module._arithmetic._banks]
+        views = [slots._shared(view) for bank in banks for view in bank.weights.values()]
+        assert max(end - start for start, end in map(byte_bounds, views)) <= most
+    assert cache.stats().slots == len(layers) * EXPERTS
+    with pytest.raises(ValueError, match="in several buffers"):
+        [cache.parts(layer) for layer in layers]
+    assert max(array.nbytes for array in slots.Slots(10 * most)._arrays) <= most
 
 
 def test_continuous_batching(mixtral):

@@ -11,8 +11,10 @@ from mlx_lm.models import mixtral as mixtral_model
 
 import moeplace
 from api import describe_module, pinned
+from file_changes import HARMLESS, flip, replace, rewrite
 from mlx_models import (
     EXPERTS,
+    LAYERS,
     least_memory,
     log_probabilities,
     resident,
@@ -21,7 +23,7 @@ from mlx_models import (
     with_slots,
 )
 from moeplace import CheckpointError, Trace
-from moeplace.mlx import slots
+from moeplace.mlx import arithmetic, slots
 
 
 def test_names_and_signatures():
@@ -30,16 +32,28 @@ def test_names_and_signatures():
 
 def test_slots_that_mlx_does_not_see_being_written_are_refused(mixtral, monkeypatch):
     """As they would be on a device that works from a copy of them."""
-    views = slots.Slots.weights
+    bank = slots.Bank
 
-    def copies(*arguments):
-        weights = {name: view + 0 for name, view in views(*arguments).items()}
+    def of_copies(numbers, views, parts):
+        weights = {name: view + 0 for name, view in views.items()}
         mx.eval(weights)
-        return weights
+        return bank(numbers, weights, parts)
 
-    monkeypatch.setattr(slots.Slots, "weights", copies)
+    monkeypatch.setattr(slots, "Bank", of_copies)
     with pytest.raises(ValueError, match="give other results from moeplace's slots"):
         moeplace.mlx.load(mixtral)
+
+
+def test_kernels_that_cannot_reach_the_last_slot_are_refused(mixtral, monkeypatch):
+    apply, reach = arithmetic._apply, LAYERS * EXPERTS - 1
+
+    def wrapping(module, x, rows, experts, is_sorted):
+        return apply(module, x, rows, experts % reach, is_sorted)
+
+    monkeypatch.setattr(arithmetic, "_apply", wrapping)
+    with_slots(mixtral, 3)
+    with pytest.raises(ValueError, match="give other results from moeplace's slots"):
+        moeplace.mlx.load(mixtral, memory="1G")
 
 
 def test_experts_that_mlx_lm_changes_as_it_loads_them_are_refused(tmp_path, monkeypatch):
@@ -75,6 +89,46 @@ def test_it_goes_on_after_a_file_was_cut_and_restored(mixtral, tmp_path):
         log_probabilities(model)
     file.write_bytes(whole)
     assert np.array_equal(log_probabilities(model), wanted)
+
+
+def test_the_same_bytes_go_on_being_served(mixtral, tmp_path):
+    wanted = log_probabilities(resident(mixtral))
+    for name, change in HARMLESS.items():
+        folder = shutil.copytree(mixtral, tmp_path / name)
+        model = with_slots(folder, 4)
+        change(folder / "model.safetensors")
+        assert np.array_equal(log_probabilities(model), wanted), name
+
+
+def last_byte_of(file, name):
+    whole = file.read_bytes()
+    start = 8 + int.from_bytes(whole[:8], "little")
+    return start + json.loads(whole[8:start])[name]["data_offsets"][1] - 1
+
+
+def test_no_change_to_the_weights_that_mlx_lm_loaded_goes_unseen(mixtral, tmp_path):
+    for layer in range(LAYERS):
+        file = shutil.copytree(mixtral, tmp_path / str(layer)) / "model.safetensors"
+        model = with_slots(file.parent, 4)
+        flip(file, last_byte_of(file, f"model.layers.{layer}.self_attn.q_proj.weight"))
+        with pytest.raises(CheckpointError, match="other bytes") as caught:
+            log_probabilities(model)
+        assert caught.value.is_changed
+
+
+@pytest.mark.parametrize("change", [rewrite, replace])
+def test_nor_does_one_during_the_load(mixtral, tmp_path, monkeypatch, change):
+    file, load = shutil.copytree(mixtral, tmp_path / "copy") / "model.safetensors", mlx_lm.load
+    other = bytearray(file.read_bytes())
+    other[last_byte_of(file, "model.layers.1.self_attn.q_proj.weight")] ^= 1
+
+    def load_the_other(*arguments, **keywords):
+        change(file, other)
+        return load(*arguments, **keywords)
+
+    monkeypatch.setattr(mlx_lm, "load", load_the_other)
+    with pytest.raises(CheckpointError, match="other bytes"):
+        moeplace.mlx.load(file.parent)
 
 
 def test_a_saved_state_starts_it_warm(mixtral, tmp_path):

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.switch_layers import SwitchGLU, SwitchLinear
 from numpy.typing import NDArray
 
-from moeplace import Ready
+from moeplace.mlx.slots import Bank
 from moeplace.mlx.sources import Source
 
 # mlx-lm sorts the rows of a call by expert from this many on. A row is one token for one expert.
@@ -18,8 +19,6 @@ SORTED_ROWS = 64
 # For sorted rows, Metal has a kernel of its own, which rounds differently. Quantised weights get
 # it from this many rows in all, and this many for each expert.
 _GROUPED_ROWS, _GROUPED_ROWS_PER_EXPERT = 16, 4
-# The CPU's kernels find an expert by an offset that has 32 bits.
-_MAX_CPU_VALUES = 2**31
 
 
 def is_on_gpu() -> bool:
@@ -37,6 +36,10 @@ def with_weights(module: Any, weights: dict[str, mx.array]) -> Any:
     return copied
 
 
+def input_width(module: Any) -> int:
+    return int(module["up_proj" if "up_proj" in module else "fc1"].input_dims)
+
+
 @dataclass(frozen=True)
 class Needs:
     """What MLX's kernels need of one layer's experts."""
@@ -48,15 +51,12 @@ class Needs:
     """Given a view that they cannot read in place, the kernels would copy all slots."""
 
     @classmethod
-    def of(cls, module: Any, sources: dict[str, Source], slots: int) -> "Needs":
-        """`slots` is the most that the layer can have."""
+    def of(cls, module: Any, sources: dict[str, Source]) -> "Needs":
         plain = [s for name, s in sources.items() if type(module[_owner(name)]) is SwitchLinear]
         widens = not is_on_gpu() and any(source.dtype != mx.float32 for source in plain)
         read = [source for name, source in sources.items() if not name.endswith(".bias")]
         are_dense = all(len(source.shape) == 2 and source.has_dense_rows for source in read)
-        largest = slots * max(int(np.prod(source.shape)) for source in read)
-        is_within_reach = is_on_gpu() or largest < _MAX_CPU_VALUES
-        return cls(not plain, widens, are_dense and is_within_reach and not widens)
+        return cls(not plain, widens, are_dense and not widens)
 
     @property
     def copies(self) -> int:
@@ -73,18 +73,23 @@ def _owner(name: str) -> str:
     return name.partition(".")[0]
 
 
-class Arithmetic:
-    """`weights` are views `[slots, ...]`. At most `max_copied` experts are copied at a time."""
+class Round(Protocol):
+    @property
+    def slots(self) -> NDArray[np.int32]:
+        """`[tokens, top_k]`, with -1 for the experts of other rounds."""
 
-    def __init__(
-        self, module: Any, weights: dict[str, mx.array], needs: Needs, max_copied: int
-    ) -> None:
-        self._module, self._weights = with_weights(module, weights), weights
+
+class Arithmetic:
+    """At most `max_copied` experts are copied at a time."""
+
+    def __init__(self, module: Any, banks: list[Bank], needs: Needs, max_copied: int) -> None:
+        self._banks = [(bank, with_weights(module, bank.weights)) for bank in banks]
+        self._bounds = [0, *(bank.slots.stop for bank in banks)]
         self.needs, self._max_copied = needs, max_copied
-        self.width: int = self._module["up_proj" if "up_proj" in module else "fc1"].input_dims
+        self.width = input_width(self._banks[0][1])
 
     def compute(
-        self, x: mx.array, serve: Callable[[], Iterable[Ready]], is_grouped: bool
+        self, x: mx.array, serve: Callable[[], Iterable[Round]], is_grouped: bool
     ) -> mx.array:
         """For inputs `[tokens, width]`, each routed expert's output: `[tokens * top_k, width]`."""
         outputs, done = [], []
@@ -93,10 +98,10 @@ class Arithmetic:
             slots, top_k = ready.slots.ravel(), ready.slots.shape[1]
             rows = np.flatnonzero(slots >= 0)
             rows = rows[np.argsort(slots[rows], kind="stable")]
-            for output in self._round(x, rows // top_k, slots[rows], is_grouped):
-                # MLX is lazy, and the slots may be overwritten once the loop goes on.
-                mx.eval(output)
-                outputs.append(output)
+            own = list(self._round(x, rows // top_k, slots[rows], is_grouped))
+            # MLX is lazy, and the slots may be overwritten once the loop goes on.
+            mx.eval(own)
+            outputs += own
             done.append(rows)
         return mx.concatenate(outputs)[mx.array(np.argsort(np.concatenate(done)))]
 
@@ -104,24 +109,43 @@ class Arithmetic:
         self, x: mx.array, tokens: NDArray[np.int64], slots: NDArray[np.int32], is_grouped: bool
     ) -> Iterator[mx.array]:
         """The output for each of `tokens` and its slot. The `slots` are sorted."""
-        if self.needs.reads_in_place and not is_grouped:
-            yield _apply(self._module, x, tokens, slots, False)
-            return
+        bounds = pairwise(np.searchsorted(slots, self._bounds))
+        for (bank, module), (start, end) in zip(self._banks, bounds, strict=True):
+            if start == end:
+                continue
+            rows, own = tokens[start:end], slots[start:end] - bank.slots.start
+            if self.needs.reads_in_place and not is_grouped:
+                yield _apply(module, x, rows, own, False)
+            else:
+                yield from self._from_copies(bank, module, x, rows, own, is_grouped)
+
+    def _from_copies(
+        self,
+        bank: Bank,
+        original: Any,
+        x: mx.array,
+        tokens: NDArray[np.int64],
+        slots: NDArray[np.int32],
+        is_grouped: bool,
+    ) -> Iterator[mx.array]:
         distinct, numbers = np.unique(slots, return_inverse=True)
         for first in range(0, len(distinct), self._max_copied):
             chosen = distinct[first : first + self._max_copied]
-            copies = {name: view[mx.array(chosen)] for name, view in self._weights.items()}
+            copies = {name: view[mx.array(chosen)] for name, view in bank.weights.items()}
             rows = np.arange(*np.searchsorted(numbers, [first, first + len(chosen)]))
             count, least = len(rows), max(_GROUPED_ROWS, _GROUPED_ROWS_PER_EXPERT * len(chosen))
             if is_grouped and count < least:
                 # Repeats of the last row get this call the kernel that the whole would have.
                 rows = np.pad(rows, (0, least - count), "edge")
-            module, inputs = with_weights(self._module, copies), x
+            module, inputs = with_weights(original, copies), x
             if self.needs.widens:
                 module.set_dtype(mx.float32)
                 inputs = x.astype(mx.float32)
             output = _apply(module, inputs, tokens[rows], numbers[rows] - first, is_grouped)
-            yield output[:count].astype(x.dtype) if self.needs.widens else output[:count]
+            output = output[:count].astype(x.dtype) if self.needs.widens else output[:count]
+            # These copies must be gone before the next are made.
+            mx.eval(output)
+            yield output
 
 
 def _apply(

@@ -12,12 +12,12 @@ from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
 import moeplace
 from moeplace import Checkpoint, ExpertCache, ExpertCacheStats, ModelProfile, hub
 from moeplace.engines import UNLIMITED
-from moeplace.mlx import trial
 from moeplace.mlx.arithmetic import Arithmetic, Needs
 from moeplace.mlx.experts import CachedExperts
 from moeplace.mlx.labels import Labeller
-from moeplace.mlx.slots import PAGE, Slots
+from moeplace.mlx.slots import PAGE, Slots, array_count
 from moeplace.mlx.sources import Source, find_sources, layer_number, open_weights, weights_of
+from moeplace.mlx.trial import Trial
 from moeplace.sizes import as_bytes, format_size
 
 # Copies of experts for the kernels take at most this share of the room, and are at most this many.
@@ -57,6 +57,8 @@ def load(
     plan = moeplace.plan(profile, runtime="mlx", memory=None if cap is None else UNLIMITED)
     folder = hub.local_copy(source)
     checkpoint = open_weights(folder)
+    # mlx-lm reads the other weights itself, and they must be of the same version as the experts.
+    checkpoint._watch_other_weights()
     try:
         model, tokenizer, config = mlx_lm.load(  # type: ignore[misc]
             str(folder), tokenizer_config, lazy=True, return_config=True
@@ -75,22 +77,27 @@ def load(
     other_bytes = sum(weight.nbytes for weight in held.values())
     planned = plan.bytes_of("experts") if plan.expert_cache else UNLIMITED
     room = planned if cap is None else cap - other_bytes
-    sources = _checked_sources(model, modules, checkpoint, room)
+    sources, trials = _find_sources(model, modules, checkpoint)
     size, max_copied = _divide(room, other_bytes, checkpoint, [needs for _, needs in sources])
 
     mx.eval(held)
     mx.clear_cache()
-    slots, labeller, cached = Slots(checkpoint, size, policy, state), Labeller(), []
-    for layer, ((path, module), (found, needs)) in enumerate(
-        zip(modules.items(), sources, strict=True)
-    ):
-        weights = slots.weights(layer, found)
-        arithmetic = Arithmetic(module, weights, needs, max_copied)
-        takes_hidden = _takes_hidden(slots.cache, layer, arithmetic.width)
-        experts = CachedExperts(slots.cache, layer, arithmetic, labeller, takes_hidden, look_ahead)
+    checkpoint._check_paths()
+    slots = Slots(size)
+    with slots.new_cache(checkpoint) as empty:
+        banks = [slots.banks(empty, layer, found) for layer, (found, _) in enumerate(sources)]
+    for trial in trials:
+        trial.run(banks[trial.layer], max_copied)
+    mx.clear_cache()
+
+    cache, labeller, cached = slots.new_cache(checkpoint, policy, state), Labeller(), []
+    for layer, (path, module) in enumerate(modules.items()):
+        arithmetic = Arithmetic(module, banks[layer], sources[layer][1], max_copied)
+        takes_hidden = _takes_hidden(cache, layer, arithmetic.width)
+        experts = CachedExperts(cache, layer, arithmetic, labeller, takes_hidden, look_ahead)
         cached.append((path, experts))
     model.update_modules(tree_unflatten(cached))
-    _adopt(model, Additions(slots.cache, labeller))
+    _adopt(model, Additions(cache, labeller))
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 
@@ -122,22 +129,21 @@ def _expert_modules(model: Any, profile: ModelProfile) -> dict[str, Any]:
     return dict(found)
 
 
-def _checked_sources(
-    model: Any, modules: dict[str, Any], checkpoint: Checkpoint, room: int
-) -> list[tuple[dict[str, Source], Needs]]:
-    """By layer. One layer stands for all that are stored and quantised alike."""
+def _find_sources(
+    model: Any, modules: dict[str, Any], checkpoint: Checkpoint
+) -> tuple[list[tuple[dict[str, Source], Needs]], list[Trial]]:
+    """By layer. One layer stands for all that are stored and quantised alike, and has a trial."""
     known: dict[str, tuple[dict[str, Source], Needs]] = {}
-    layers, profile = [], checkpoint.profile
-    most_slots = min(room // min(profile.expert_bytes), len(modules) * profile.num_experts)
+    layers, trials = [], []
     for layer, (path, module) in enumerate(modules.items()):
         stored = [(part.name, part.dtype, part.shape) for part in checkpoint.expert_layout(layer)]
         loaded = [(name, w.dtype, w.shape) for name, w in weights_of(module).items()]
         if (kind := repr((stored, loaded))) not in known:
             sources = find_sources(model, path, module, checkpoint, layer)
-            known[kind] = sources, Needs.of(module, sources, most_slots)
-            trial.check(module, *known[kind], checkpoint, layer)
+            known[kind] = sources, Needs.of(module, sources)
+            trials.append(Trial(module, *known[kind], checkpoint, layer))
         layers.append(known[kind])
-    return layers
+    return layers, trials
 
 
 def _divide(
@@ -155,6 +161,8 @@ def _divide(
     # MLX fills its memory at once, so there must be no more than all experts need, with padding.
     enough = int(sum(profile.expert_bytes) * profile.num_experts * 1.02) + PAGE
     enough += 64 * len(checkpoint.expert_layout(0)) * len(needs) * profile.num_experts
+    # Each array may end with a gap of less than a slot.
+    enough += (array_count(2 * enough) - 1) * (profile.slot_bytes + PAGE)
     return min(room - max_copied * copy_bytes, enough), max_copied
 
 

@@ -1,44 +1,90 @@
 """The check at load time that experts give the same bits from slots as from a plain copy."""
 
+from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from moeplace import Checkpoint
-from moeplace.mlx.arithmetic import SORTED_ROWS, Arithmetic, Needs, is_on_gpu, with_weights
-from moeplace.mlx.slots import PAGE, Slots
+from moeplace.mlx.arithmetic import (
+    SORTED_ROWS,
+    Arithmetic,
+    Needs,
+    input_width,
+    is_on_gpu,
+    with_weights,
+)
+from moeplace.mlx.slots import Bank
 from moeplace.mlx.sources import Source, weights_of
 
 
-def check(
-    module: Any, sources: dict[str, Source], needs: Needs, checkpoint: Checkpoint, layer: int
-) -> None:
-    """Passes three of a layer's experts through two slots, so that one is overwritten."""
-    profile = checkpoint.profile
-    experts = np.unique([0, profile.num_experts // 2, profile.num_experts - 1])
-    plain = _plain_copy(module, experts)
-    slots = Slots(checkpoint, 2 * (profile.slot_bytes + PAGE))
-    arithmetic = Arithmetic(module, slots.weights(layer, sources), needs, max_copied=2)
-    kinds = (source.dtype for source in sources.values())
-    dtype = next((kind for kind in kinds if mx.issubdtype(kind, mx.floating)), mx.bfloat16)
-    rng = np.random.default_rng(0)
-    with slots.cache as cache:
+class _Round(NamedTuple):
+    slots: NDArray[np.int32]
+
+
+class Trial:
+    """Three of a layer's experts. Their results in mlx-lm itself are taken at once, as that needs
+    memory which the slots will have.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        sources: dict[str, Source],
+        needs: Needs,
+        checkpoint: Checkpoint,
+        layer: int,
+    ) -> None:
+        self._module, self._needs, self._checkpoint, self.layer = module, needs, checkpoint, layer
+        count = checkpoint.profile.num_experts
+        self._experts = np.unique([0, count // 2, count - 1])
+        plain = _plain_copy(module, self._experts)
+        kinds = (source.dtype for source in sources.values())
+        dtype = next((kind for kind in kinds if mx.issubdtype(kind, mx.floating)), mx.bfloat16)
+        rng, self._cases = np.random.default_rng(0), []
         # On a GPU, prompts have kernels of their own.
         for tokens in (1, SORTED_ROWS) if is_on_gpu() else (1,):
-            x = mx.array(rng.standard_normal((tokens, arithmetic.width), np.float32)).astype(dtype)
-            routing = rng.random((tokens, len(experts))).argsort()
-            is_grouped = needs.is_grouped(routing.size, len(experts))
-            found = arithmetic.compute(x, partial(cache.serve, layer, experts[routing]), is_grouped)
-            wanted = _plain_result(plain, x, mx.array(routing), needs)
+            values = rng.standard_normal((tokens, input_width(plain)), np.float32)
+            x, routing = mx.array(values).astype(dtype), rng.random((tokens, len(self._experts)))
+            wanted = _plain_result(plain, x, mx.array(routing.argsort()), needs)
+            mx.eval(wanted)
+            self._cases.append((x, routing.argsort(), wanted))
+
+    def run(self, banks: list[Bank], max_copied: int) -> None:
+        """Passes the experts through the layer's real slots, which no cache may be using."""
+        arithmetic = Arithmetic(self._module, banks, self._needs, max_copied)
+        for x, routing, wanted in self._cases:
+            is_grouped = self._needs.is_grouped(routing.size, len(self._experts))
+            found = arithmetic.compute(x, partial(self._rounds, banks, routing), is_grouped)
             if not mx.array_equal(found.flatten(), wanted.flatten(), equal_nan=True):
+                number = self._checkpoint.profile.moe_layers[self.layer]
                 raise ValueError(
-                    f"the experts of layer {profile.moe_layers[layer]} give other results from "
-                    f"moeplace's slots than in mlx-lm itself, with MLX {version('mlx')} on this "
+                    f"the experts of layer {number} give other results from moeplace's slots than "
+                    f"in mlx-lm itself, with MLX {version('mlx')} on this "
                     f"{'GPU' if is_on_gpu() else 'CPU'}, so moeplace refuses to run them"
                 )
+
+    def _rounds(self, banks: list[Bank], routing: NDArray[np.int64]) -> Iterator[_Round]:
+        """Uses the slot that is farthest into a view, and the last of all. One is overwritten."""
+        largest = max(banks, key=lambda bank: len(bank.slots))
+        ends = [largest] if largest is banks[-1] else [largest, banks[-1]]
+        numbers = range(len(self._experts))
+        for first in numbers[:: len(ends)]:
+            slots = np.full(len(numbers), -1, np.int32)
+            for number, bank in zip(numbers[first:], ends, strict=False):
+                self._put_last(self._experts[number], bank)
+                slots[number] = bank.slots[-1]
+            yield _Round(slots[routing])
+
+    def _put_last(self, expert: int, bank: Bank) -> None:
+        stored = np.empty((1, self._checkpoint.profile.slot_bytes), np.uint8)
+        self._checkpoint.read_into([[self.layer, expert, 0]], stored, direct=True)
+        for part in self._checkpoint.expert_layout(self.layer):
+            bank.parts[part.name][-1] = stored[0, part.offset :][: part.nbytes]
 
 
 def _plain_copy(module: Any, experts: Any) -> Any:

@@ -3,7 +3,7 @@
 use moeplace_core::cache::Room;
 use numpy::PyUntypedArrayMethods;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::arguments::{count, shared_array, value_error};
 use crate::arrays;
@@ -21,6 +21,10 @@ pub fn room(memory: Given, slots: Given, buffer: Given) -> PyResult<Room> {
     match (memory, slots, buffer) {
         (Some(bytes), None, None) => Ok(Room::Memory(count("memory", bytes)? as u64)),
         (None, Some(slots), None) => Ok(Room::Slots(count("slots", slots)?)),
+        (None, None, Some(buffers)) if buffers.is_instance_of::<PyTuple>() => {
+            let each = buffers.try_iter()?.map(|buffer| Ok(lent(&buffer?)?.0));
+            each.collect::<PyResult<_>>().map(Room::Buffers)
+        }
         (None, None, Some(buffer)) => match buffer.cast::<PyDict>() {
             Ok(parts) => {
                 let part = |item: Bound<'_, PyAny>| {

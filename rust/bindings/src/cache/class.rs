@@ -142,6 +142,12 @@ impl ExpertCache {
         self.0.get().new_views(layer.py(), index("layer", layer)?)
     }
 
+    /// Like `parts`, for a `buffer` that is a tuple: the views in each of its arrays that has some
+    /// of the layer's slots, in order of slot.
+    fn _banks<'py>(&self, layer: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.0.get().bank_views(layer.py(), index("layer", layer)?)
+    }
+
     /// Starts to read the `likely` experts of a layer, best guess first, behind any that are needed
     /// now. It takes no slot from the latest call.
     fn prefetch(&self, layer: &Bound<'_, PyAny>, likely: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use moeplace_core::cache::ExpertCache;
+use moeplace_core::cache::{Bank, ExpertCache};
 use moeplace_core::checkpoint::ExpertId;
 use moeplace_core::replay::Recorder;
 use pyo3::exceptions::PyValueError;
@@ -144,26 +144,40 @@ impl Shared {
     }
 
     pub fn new_views<'py>(&self, py: Python<'py>, layer: i128) -> PyResult<Bound<'py, PyDict>> {
+        let [views] = self.bank_views(py, layer)?.try_into().map_err(|_| {
+            PyValueError::new_err("no one view covers the slots, as they are in several buffers")
+        })?;
+        Ok(views)
+    }
+
+    /// The views of each buffer that has some of a layer's slots, in order of slot.
+    pub fn bank_views<'py>(
+        &self,
+        py: Python<'py>,
+        layer: i128,
+    ) -> PyResult<Vec<Bound<'py, PyDict>>> {
         let mut state = self.lock(py);
         let cache = state.open()?;
         let (checkpoint, memory) = (Arc::clone(cache.checkpoint()), Arc::clone(cache.memory()));
         let any = ExpertId::new(checkpoint.profile(), layer, 0).map_err(bad_request)?;
-        let (slots, places) = cache
-            .places(layer as usize)
-            .map(|(slots, places)| (slots, places.to_vec()))
-            .unwrap_or_default();
+        let banks = cache.banks(layer as usize).unwrap_or_default().to_vec();
         drop(state);
 
-        let views = PyDict::new(py);
-        for place in places {
-            let part = &checkpoint.layout(any)[place.part];
-            let (dtype, shape) = (dtype(py, part.encoding)?, [&[slots], &part.shape[..]].concat());
-            let view = arrays::slots_view(&memory, place, dtype, &shape, self.convert.is_some())?;
-            match &self.convert {
-                Some(convert) => views.set_item(&part.name, convert.call1(py, (view,))?)?,
-                None => views.set_item(&part.name, view)?,
+        let views = |Bank { slots, places }| {
+            let views = PyDict::new(py);
+            for place in places {
+                let part = &checkpoint.layout(any)[place.part];
+                let (dtype, shape) =
+                    (dtype(py, part.encoding)?, [&[slots.len()], &part.shape[..]].concat());
+                let view =
+                    arrays::slots_view(&memory, place, dtype, &shape, self.convert.is_some())?;
+                match &self.convert {
+                    Some(convert) => views.set_item(&part.name, convert.call1(py, (view,))?)?,
+                    None => views.set_item(&part.name, view)?,
+                }
             }
-        }
-        Ok(views)
+            Ok(views)
+        };
+        banks.into_iter().map(views).collect()
     }
 }

@@ -7,7 +7,7 @@ use super::layout::Layout;
 use super::look_ahead::LookAhead;
 use super::schedule::Schedule;
 use super::slots::{Opener, Resident, Slots, Status};
-use super::{CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
+use super::{Bank, CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::queue::Priority;
 use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
@@ -88,10 +88,16 @@ impl ExpertCache {
         &self.slots.memory
     }
 
-    /// How many slots a `layer` can use, and where its experts' parts are in them.
+    /// How many slots a `layer` can use, and where its experts' parts are in them. With
+    /// [`Room::Buffers`](super::Room::Buffers), the addresses are in [`Self::banks`] instead.
     pub fn places(&self, layer: usize) -> Option<(usize, &[PartPlace])> {
         let Layout { group_of, slots, places, .. } = &self.slots.layout;
         Some((slots[*group_of.get(layer)?], &places[layer]))
+    }
+
+    /// A `layer`'s slots, buffer by buffer.
+    pub fn banks(&self, layer: usize) -> Option<&[Bank]> {
+        self.slots.layout.banks.get(layer).map(Vec::as_slice)
     }
 
     /// Whether every part of an `expert` is known to be loaded in `slot`.

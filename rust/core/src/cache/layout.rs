@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::banks::{self, Bank};
 use super::division::Division;
 use super::{Buffer, CacheError, Memory, Room};
 use crate::checkpoint::direct::{PAGE, SMALL_BLOCK};
@@ -50,8 +51,10 @@ pub(super) struct Layout {
     pub group_of: Vec<usize>,
     /// Each group's number of slots.
     pub slots: Vec<usize>,
-    /// By layer. Within a group, no two slots overlap, nor do two parts of one layer.
+    /// By layer: the places in its first bank. [`Self::in_slot`] gives a part's address in any slot.
     pub places: Vec<Vec<PartPlace>>,
+    /// By layer, in order of slot. No two slots overlap, nor do two parts of one layer.
+    pub banks: Vec<Vec<Bank>>,
     /// The size of all slots, padding included.
     pub bytes: usize,
 }
@@ -158,7 +161,12 @@ impl Layout {
             }
             Room::Memory(bytes) => (divide(&layers, experts, "memory", bytes as usize)?, None),
             Room::Buffer(buffer) => {
-                (divide(&layers, experts, "buffer", buffer.range.len())?, Some(buffer))
+                (divide(&layers, experts, "buffer", buffer.range.len())?, Some(vec![buffer]))
+            }
+            Room::Buffers(buffers) => {
+                let width = grains(&layers).map(|grain| widest(&layers, grain)).max();
+                let bytes = banks::usable_bytes(&buffers, width.unwrap_or(0))?;
+                (divide(&layers, experts, "buffer", bytes)?, Some(buffers))
             }
             Room::Rows(buffer, width) => {
                 let least =
@@ -169,24 +177,28 @@ impl Layout {
                         least: least as u64,
                     });
                 }
-                ((even(width, buffer.range.len() / width)?, PACKED), Some(buffer))
+                ((even(width, buffer.range.len() / width)?, PACKED), Some(vec![buffer]))
             }
             Room::Parts(buffers) => return Self::in_parts(&layers, experts, buffers),
         };
         let bytes = division.bytes();
         let memory =
-            lent.map_or_else(|| Memory::reserve(bytes), |buffer| Ok(Memory::lent(vec![buffer])))?;
+            lent.map_or_else(|| Memory::reserve(bytes), |buffers| Ok(Memory::lent(buffers)))?;
 
         let group_of: Vec<_> =
             widths(&layers, grain).map(|width| division.group_for(width)).collect();
-        let places = layers.iter().zip(&group_of).map(|(layer, &group)| {
-            let before: usize =
-                division.0[..group].iter().map(|group| group.width * group.slots).sum();
-            layer.places(memory.ranges()[0].start + before, division.0[group].width)
+        let runs = banks::pack(&division, memory.ranges());
+        let banks = layers.iter().zip(&group_of).map(|(layer, &group)| {
+            let bank = |(slots, address): &(Range<usize>, usize)| Bank {
+                slots: slots.clone(),
+                places: layer.places(*address, division.0[group].width),
+            };
+            runs[group].iter().map(bank).collect()
         });
-        let (places, slots) =
-            (places.collect(), division.0.iter().map(|group| group.slots).collect());
-        Ok((Self { group_of, slots, places, bytes }, memory))
+        let banks: Vec<Vec<_>> = banks.collect();
+        let places = banks.iter().map(|banks| banks[0].places.clone()).collect();
+        let slots = division.0.iter().map(|group| group.slots).collect();
+        Ok((Self { group_of, slots, places, banks, bytes }, memory))
     }
 
     fn in_parts(
@@ -200,9 +212,7 @@ impl Layout {
             buffer.range.len().checked_div(*stride).unwrap_or(0)
         };
         for (at, entry @ (name, buffer, _)) in buffers.iter().enumerate() {
-            let overlaps = |(_, other, _): &&(_, Buffer, _)| {
-                other.range.start < buffer.range.end && buffer.range.start < other.range.end
-            };
+            let overlaps = |(_, other, _): &&(_, Buffer, _)| other.overlaps(buffer);
             if !shapes().any(|shape| shape.part.name == *name) {
                 return refuse(format!(
                     "buffer names {name:?}, but no expert has such a part; see expert_layout"
@@ -229,14 +239,27 @@ impl Layout {
             }
         };
         let places = layers.iter().map(|layer| layer.0.iter().map(place).collect());
-        let places = places.collect::<Result<_, _>>().map_err(CacheError::Buffers)?;
+        let places: Vec<Vec<_>> = places.collect::<Result<_, _>>().map_err(CacheError::Buffers)?;
         let slots = buffers.first().map_or(0, rows).min(layers.len() * experts);
         if slots == 0 {
             return Err(CacheError::NoSlots);
         }
         let bytes = buffers.iter().map(|(.., stride)| stride * slots).sum();
         let memory = Memory::lent(buffers.into_iter().map(|(_, buffer, _)| buffer).collect());
-        Ok((Self { group_of: vec![0; layers.len()], slots: vec![slots], places, bytes }, memory))
+        let bank = |places: &Vec<_>| vec![Bank { slots: 0..slots, places: places.clone() }];
+        let (group_of, banks) = (vec![0; layers.len()], places.iter().map(bank).collect());
+        Ok((Self { group_of, slots: vec![slots], places, banks, bytes }, memory))
+    }
+
+    /// The addresses of one `part` of a `layer`'s expert in a `slot`.
+    ///
+    /// # Panics
+    /// If the layer has no such part or slot.
+    #[inline]
+    pub fn in_slot(&self, layer: usize, part: usize, slot: usize) -> Range<usize> {
+        let banks = &self.banks[layer];
+        let bank = &banks[banks.partition_point(|bank| bank.slots.end <= slot)];
+        bank.places[part].in_slot(slot - bank.slots.start)
     }
 }
 

@@ -25,6 +25,10 @@ impl Buffer {
         let start = start.expose_provenance();
         Self { range: start..start + len, _owner: Box::new(owner) }
     }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        self.range.start < other.range.end && other.range.start < self.range.end
+    }
 }
 
 impl From<Vec<u8>> for Buffer {

@@ -24,6 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod banks;
 mod budget;
 mod division;
 mod error;
@@ -40,6 +41,7 @@ mod settings;
 mod slots;
 mod stats;
 
+pub use banks::Bank;
 pub use error::CacheError;
 pub use expert_cache::ExpertCache;
 pub use layout::PartPlace;

@@ -12,6 +12,9 @@ pub enum Room {
     Slots(usize),
     /// The engine's memory, divided as the cache's own would be.
     Buffer(Buffer),
+    /// The same in several pieces, none of which shares a slot with another. See
+    /// [`ExpertCache::banks`](crate::cache::ExpertCache::banks).
+    Buffers(Vec<Buffer>),
     /// The engine's memory, as rows of this many bytes. Each row is a slot.
     Rows(Buffer, usize),
     /// The engine's memory: by the name of each part, a buffer and the size of its rows.

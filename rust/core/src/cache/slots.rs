@@ -175,7 +175,7 @@ impl Slots {
         let transfer = found.map(|(_, tensor, skip)| Transfer {
             source: (self.open)(&self.checkpoint, tensor.shard),
             offset: tensor.offset + skip,
-            target: place.in_slot(slot),
+            target: self.layout.in_slot(layer, part, slot),
         });
         #[allow(unsafe_code)]
         // SAFETY: the layout keeps each part of each slot within `memory`, which outlives the
@@ -242,7 +242,7 @@ impl Slots {
         let cell = state.cells.get(part)?.as_ref()?;
         let is_there = (state.layer, cell.expert) == (layer, expert) && cell.read.is_none();
         is_there.then(|| {
-            let range = self.layout.places[layer][part].in_slot(slot);
+            let range = self.layout.in_slot(layer, part, slot);
             #[allow(unsafe_code)]
             // SAFETY: the cell is within `memory`, and nothing writes to it while `self` is borrowed.
             unsafe {

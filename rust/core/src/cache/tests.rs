@@ -191,10 +191,14 @@ fn a_million_calls_give_no_wrong_byte_and_never_hang() {
         for seed in 0..CACHES {
             let mut rng = Rng::with_seed(seed);
             let sizes = &[24, 40, 24, 160][..rng.usize(1..=4)];
-            let room = match rng.u8(..4) {
+            let room = match rng.u8(..5) {
                 0 => Room::Slots(rng.usize(1..4)),
                 1 => Room::Slots(rng.usize(4..50)),
                 2 => Room::Memory(rng.u64(600..12_000)),
+                3 => {
+                    let sizes = [rng.usize(..2000), rng.usize(..2000), rng.usize(600..4000)];
+                    Room::Buffers(sizes.map(|size| vec![0; size].into()).into())
+                }
                 _ => Room::Buffer(vec![0; rng.usize(600..12_000)].into()),
             };
             let policy =
