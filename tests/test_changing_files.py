@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,3 +218,26 @@ for n in range(200):
 """
     run = subprocess.run([sys.executable, "-c", program, path], capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not Path("/proc/thread-self/io").exists(), reason="it counts the disk's reads")
+def test_watching_the_other_weights_reads_no_expert(tmp_path):
+    def bytes_from_disk():
+        return int(re.search(r"read_bytes: (\d+)", Path("/proc/thread-self/io").read_text())[1])
+
+    other, experts = np.ones(9 << 20, np.uint8), np.ones((4, 1, 4 << 20), np.uint8)
+    (path := tmp_path / "model.safetensors").write_bytes(
+        save({"a": other, "h.0.experts.w": experts})
+    )
+    checkpoint = Checkpoint(path, top_k=2)
+    # The first use of a file that was just written reads its header again.
+    checkpoint._check_paths()
+    with path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = bytes_from_disk()
+    checkpoint._watch_other_weights()
+    assert bytes_from_disk() - before < other.nbytes + 100_000
+    flip(path, other.nbytes)
+    with refused():
+        checkpoint._check_paths()

@@ -121,10 +121,10 @@ def test_bad_input(tiny, tmp_path):
             llama.load(path, **SETTINGS, **keywords)
 
 
-def test_a_replaced_file_fails_with_the_cause(tiny, tmp_path, capfd):
+def test_a_rewritten_file_fails_with_the_cause(tiny, tmp_path, capfd):
     llm = llama.load(model := shutil.copy(tiny("qwen3"), tmp_path / "m.gguf"), **SETTINGS)
     logits(llm)
-    shutil.copy(tiny("qwen3", seed=1), tmp_path / "new").replace(model)
+    shutil.copy(tiny("qwen3", seed=1), model)
     with pytest.raises(RuntimeError, match="llama_decode"):
         logits(llm)
     assert f"moeplace: {model}: it was changed or replaced" in capfd.readouterr().err

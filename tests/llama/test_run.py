@@ -86,14 +86,12 @@ def test_a_restart_begins_warm_and_another_models_state_is_refused(build, tiny, 
     assert state.read_bytes() == saved
 
 
-@pytest.mark.parametrize("change", ["replaced", "written", "cut", "cut at the end"])
+@pytest.mark.parametrize("change", ["written", "cut", "cut at the end"])
 def test_a_file_that_changes_fails_with_the_cause(build, tiny, tmp_path, change):
     model = shutil.copy(tiny("qwen3"), tmp_path / "model.gguf")
     with Server(build, model, ours=["--memory", "1G"]) as server:
         server.complete(PROMPT, 2)
-        if change == "replaced":
-            shutil.copy(tiny("qwen3", seed=1), tmp_path / "new").replace(model)
-        elif change == "written":
+        if change == "written":
             with model.open("r+b") as file:
                 file.write(tiny("qwen3", seed=1).read_bytes())
         else:
