@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import typer
 from starlette.middleware.cors import CORSMiddleware
@@ -122,7 +122,7 @@ def _build_guarded_server(*args: Any, **keywords: Any) -> Any:
     app = _build_server(*args, **keywords)
     app.add_middleware(_RequireKey)
     # With --enable-cors, this answers a browser's preflight, which has no key, and passes on none.
-    app.user_middleware.sort(key=lambda layer: layer.cls is not CORSMiddleware)
+    app.user_middleware.sort(key=lambda layer: layer.cls is not cast(Any, CORSMiddleware))
     return app
 
 
