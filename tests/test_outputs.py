@@ -98,9 +98,14 @@ def test_no_function_that_saves_replaces_a_model(tmp_path):
 
 RUN_LINES = [f"run {flag} {{}} -- no-such-program" for flag in ("--state", "--stats", "--record")]
 REWRITING = ["record absent --prompt Hi -o {}", *(RUN_LINES if sys.platform == "linux" else [])]
+WRITING_ONCE = [
+    "simulate kept.png --plot {}",
+    "balance . --gpus 2 --plot {}",
+    "balance . --gpus 2 --runtime sglang -o {}",
+]
 
 
-@pytest.mark.parametrize("line", [*REWRITING, "simulate kept.png --plot {}"])
+@pytest.mark.parametrize("line", [*REWRITING, *WRITING_ONCE])
 def test_a_command_refuses_before_it_starts(command, tmp_path, line):
     (tmp_path / "kept.png").write_bytes(before := archive(experts=TRACE.experts))
     status, out, error = command(line.format("kept.png"))

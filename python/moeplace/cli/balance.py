@@ -24,7 +24,7 @@ from moeplace.balancing import layout_files, sglang_recorder
 from moeplace.balancing.counts import Counts
 from moeplace.balancing.loads import read_loads
 from moeplace.cli import balance_report
-from moeplace.cli.inputs import check_writable, naming, read_text
+from moeplace.cli.inputs import check_output, naming, read_text
 from moeplace.traces.fitting import Given
 
 
@@ -60,9 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         extras.require("plot", "--plot")
     for path in filter(None, (arguments.plot, arguments.output)):
-        check_writable(path)
         if Path(path).exists() and Path(path).samefile(arguments.loads):
             raise ValueError(f"{path}: it holds the loads; give another file to write")
+    if arguments.plot:
+        check_output("plot", arguments.plot)
+    if arguments.output:
+        check_output("layout", arguments.output)
     model = ModelProfile.load(arguments.model) if arguments.model else None
     given = Given(model, arguments.num_experts, arguments.num_layers, arguments.top_k)
     with naming(arguments.loads):
