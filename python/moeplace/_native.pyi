@@ -972,6 +972,10 @@ class ExpertCacheStats:
         """The bytes of expert weights read from the checkpoint."""
 
     @property
+    def uploaded_bytes(self) -> int:
+        """The bytes of experts that were handed to a GPU."""
+
+    @property
     def stall_seconds(self) -> float:
         """The total time that loops over `serve` have waited for reads."""
 

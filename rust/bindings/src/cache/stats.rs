@@ -77,6 +77,8 @@ methods! {
     prefetch_drops: u64 = prefetch_drops;
     /// The bytes of expert weights read from the checkpoint.
     bytes_read: u64 = bytes_read;
+    /// The bytes of experts that were handed to a GPU.
+    uploaded_bytes: u64 = uploaded_bytes;
     /// The total time that loops over `serve` have waited for reads.
     stall_seconds: f64 = stall_seconds;
     /// Prompt tokens, counted at the first layer.

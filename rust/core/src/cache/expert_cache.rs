@@ -10,7 +10,7 @@ use super::slots::{Opener, Resident, Slots, Status};
 use super::{Bank, CacheError, CacheSettings, ExpertCacheStats, Memory, PartPlace};
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::queue::Priority;
-use crate::placement::{self, Learned, PolicyKind, Pool, PoolSettings, Streamed};
+use crate::placement::{self, Learned, Passes, PolicyKind, Pool, PoolSettings, Streamed};
 use crate::replay::{Recorder, Recording};
 
 /// Loads each layer's routed experts into slots, and keeps those likely to be needed again.
@@ -35,6 +35,7 @@ pub struct ExpertCache {
     pub(super) ids: Vec<i32>,
     pub(super) tokens: usize,
     pub(super) streamed: Streamed,
+    pub(super) passes: Passes,
     /// Scratch space with one entry per expert, plus one for padding. All -1 between uses.
     pub(super) marks: Vec<i32>,
 }
@@ -73,6 +74,7 @@ impl ExpertCache {
             ids: Vec::new(),
             tokens: 0,
             streamed: Streamed::default(),
+            passes: Passes::new(layout.places.len() * experts),
             marks: vec![-1; experts + 1],
             slots: Slots::new(checkpoint, layout, memory, open)?,
         })

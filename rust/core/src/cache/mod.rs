@@ -32,6 +32,7 @@ mod expert_cache;
 mod layout;
 mod look_ahead;
 mod memory;
+mod passes;
 mod prefetching;
 mod rounds;
 mod router;
@@ -40,6 +41,7 @@ mod schedule;
 mod settings;
 mod slots;
 mod stats;
+mod uploads;
 
 pub use banks::Bank;
 pub use error::CacheError;
@@ -51,6 +53,7 @@ pub use saving::SavedCache;
 pub use schedule::Visit;
 pub use settings::{CacheSettings, Room};
 pub use stats::{ExpertCacheStats, PhaseCounts};
+pub use uploads::UploadQueue;
 
 pub use crate::checkpoint::readers::Waiter;
 

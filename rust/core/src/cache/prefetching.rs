@@ -54,8 +54,11 @@ impl ExpertCache {
         let (layer, tokens) = (self.schedule.layer + 1, self.tokens);
         let mut ranked = self.rank(layer, hidden, tokens, self.ids.len() / tokens)?;
         let slots = &self.pool.slot_map()[layer * self.pool.settings().num_experts..];
-        ranked.retain(|&(expert, _)| slots[expert] < 0);
+        ranked.retain(|&(expert, _)| slots[expert] < 0 && !self.is_on_gpu(layer, expert));
         let chosen = self.look_ahead.choose(layer, ranked, self.slots.waited());
+        if self.passes.is_for_gpu {
+            self.pool.drop_settled(&mut self.passes.gpu, layer, chosen.len());
+        }
         self.prefetch(layer, &Routing::new(&chosen[..], &[chosen.len()]))
     }
 

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::slots::{Resident, Status};
 use super::{CacheError, ExpertCache, Visit, Waiter};
+use crate::checkpoint::CheckpointError;
 use crate::checkpoint::queue::Priority;
-use crate::placement::{Call, Prefill};
+use crate::placement::{Call, PlacementError, Prefill};
 
 /// The most slots that experts pass through without staying. Half are read while half are computed.
 const MAX_LANES: usize = 16;
@@ -92,6 +93,19 @@ impl ExpertCache {
     /// outnumber the slots, each part of each is read once.
     #[inline]
     pub fn begin_by_part(&mut self, layer: usize, call: &Call<'_>) -> Result<(), CacheError> {
+        self.begin_with(layer, call, |Self { pool, ids, streamed, .. }, lanes| {
+            pool.place_streaming(layer, call, lanes, ids, streamed)
+        })
+    }
+
+    /// Begins a call whose slots `place` chooses, given the number of lanes.
+    #[inline]
+    pub(super) fn begin_with(
+        &mut self,
+        layer: usize,
+        call: &Call<'_>,
+        place: impl FnOnce(&mut Self, usize) -> Result<(), PlacementError>,
+    ) -> Result<(), CacheError> {
         self.schedule.end();
         self.slots.follow_fork()?;
         if self.has_failed {
@@ -102,7 +116,7 @@ impl ExpertCache {
         }
         let lanes = self.places(layer).map_or(1, |(slots, _)| (slots / 4).clamp(2, MAX_LANES));
         self.ids.resize(call.routing.count(), 0);
-        self.pool.place_streaming(layer, call, lanes, &mut self.ids, &mut self.streamed)?;
+        place(self, lanes)?;
         self.schedule.plan(layer, &self.streamed, lanes);
         self.tokens = call.routing.layer_shape("routing")?.0;
 
@@ -190,16 +204,20 @@ impl ExpertCache {
                     self.slots.request(resident, parts.clone(), Priority::Demand);
                     self.slots.start_reads();
                 }
-                Status::Failed(error) => {
-                    self.slots.clear(resident);
-                    self.schedule.end();
-                    self.has_failed = true;
-                    return Err(error.into());
-                }
+                Status::Failed(error) => return Err(self.fail(resident, error)),
             }
         }
         self.schedule.served = end;
         Ok(Ok(start..end))
+    }
+
+    /// Ends the call, because a read into a slot has failed.
+    #[cold]
+    pub(super) fn fail(&mut self, resident: Resident, error: CheckpointError) -> CacheError {
+        self.slots.clear(resident);
+        self.schedule.end();
+        self.has_failed = true;
+        error.into()
     }
 
     /// Requests the visits whose slots no earlier visit still needs.
@@ -215,7 +233,7 @@ impl ExpertCache {
     }
 
     #[inline]
-    fn resident(&self, Visit { expert, slot, .. }: Visit) -> Resident {
+    pub(super) fn resident(&self, Visit { expert, slot, .. }: Visit) -> Resident {
         Resident { layer: self.schedule.layer, expert, slot }
     }
 
@@ -260,8 +278,9 @@ impl ExpertCache {
     /// In a mixed step, an expert counts for decoding if any decode token routes it.
     #[inline]
     fn count(&mut self, prefill: Prefill<'_>) {
-        let Self { schedule, counts, marks, ids, tokens, .. } = self;
-        let all = [schedule.hits, schedule.visits.len() - schedule.hits, *tokens];
+        let Self { schedule, counts, marks, ids, tokens, streamed, .. } = self;
+        let held = schedule.hits - streamed.read_ahead;
+        let all = [held + streamed.on_gpu, schedule.visits.len() - held, *tokens];
         let decode = match prefill {
             Prefill::All(true) => [0; 3],
             Prefill::All(false) => all,

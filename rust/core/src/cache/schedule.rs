@@ -23,6 +23,9 @@ pub(super) struct Schedule {
     pub layer: usize,
     /// In order of `after`.
     pub visits: Vec<Visit>,
+    /// For uploads: the same experts in the order of their ids, each with its turn if it shares a
+    /// lane. Empty until [`Self::order_by_id`].
+    pub by_id: Vec<(Visit, Option<usize>)>,
     /// How many of the visits are hits.
     pub hits: usize,
     /// Where the visits that share lanes begin, and how many lanes there are.
@@ -37,7 +40,7 @@ pub(super) struct Schedule {
 impl Schedule {
     #[inline]
     pub fn plan(&mut self, layer: usize, streamed: &Streamed, lanes: usize) {
-        let Streamed { hits, loads, passing, reuses_hits } = streamed;
+        let Streamed { hits, loads, passing, reuses_hits, .. } = streamed;
         let lanes =
             if *reuses_hits { loads.len() } else { lanes.min(loads.len()).min(passing.len()) };
         let (alone, owners) = loads.split_at(loads.len() - lanes);
@@ -63,6 +66,24 @@ impl Schedule {
         }
     }
 
+    pub fn lanes(&self) -> usize {
+        self.shared.1
+    }
+
+    /// Fills `by_id`. In that order a lane may not end with the expert that the pool placed there,
+    /// which the pool is then told to forget.
+    pub fn order_by_id(&mut self) {
+        let (start, count) = self.shared;
+        let lanes: Vec<_> = self.visits.iter().skip(start).take(count).map(|v| v.slot).collect();
+        self.by_id.clear();
+        self.by_id.extend(self.visits.iter().map(|&visit| (visit, None)));
+        self.by_id.sort_unstable_by_key(|(visit, _)| visit.expert);
+        let sharing = self.by_id.iter_mut().filter(|(visit, _)| lanes.contains(&visit.slot));
+        for (number, (visit, turn)) in sharing.enumerate() {
+            (visit.slot, *turn) = (lanes[number % count], Some(number));
+        }
+    }
+
     /// Begins a pass over all visits.
     #[inline]
     pub fn start(&mut self, parts: Range<usize>) {
@@ -72,6 +93,7 @@ impl Schedule {
     /// Leaves nothing to serve.
     pub fn end(&mut self) {
         self.visits.clear();
+        self.by_id.clear();
         self.start(0..0);
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::layout::Layout;
-use super::{CacheError, Memory};
+use super::{CacheError, Memory, UploadQueue};
 use crate::checkpoint::queue::{Priority, Progress, Source, Transfer};
 use crate::checkpoint::readers::{Readers, Waiter};
 use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
@@ -45,6 +45,17 @@ struct Slot {
     /// The expert, if every cell is known to hold its part.
     whole: Option<usize>,
     cells: Vec<Option<Cell>>,
+    /// The number of the latest batch of uploads that reads it.
+    lent_to: u64,
+}
+
+/// The uploads that may still be reading slots. Dropping this waits for them.
+struct Uploads(Arc<dyn UploadQueue>);
+
+impl Drop for Uploads {
+    fn drop(&mut self) {
+        self.0.wait();
+    }
 }
 
 impl Slot {
@@ -60,10 +71,13 @@ impl Slot {
 ///
 /// Invariant: a cell's memory is written only by the read that the cell names, or by cancelled
 /// reads that end before that one starts. So once a cell's read has succeeded, nothing writes to it
-/// until another read is requested through `&mut self`.
+/// until another read is requested through `&mut self`, which first waits for any upload from it.
 pub(super) struct Slots {
-    /// Declared first, so that its threads are joined before the memory is freed.
+    /// These two are declared first, so that they end before the memory is freed.
     readers: Readers,
+    uploads: Option<Uploads>,
+    /// The number of the batch of uploads that is under way, or comes next.
+    upload_batch: u64,
     pub memory: Arc<Memory>,
     pub layout: Layout,
     pub checkpoint: Arc<Checkpoint>,
@@ -74,7 +88,7 @@ pub(super) struct Slots {
     first: Vec<usize>,
     /// Whether reads have been requested that may not have been started.
     has_requests: bool,
-    /// The bytes read and the time waited before the latest fork.
+    /// The bytes read and the time waited that `readers` do not know of, as from before a fork.
     inherited: (u64, Duration),
 }
 
@@ -87,6 +101,8 @@ impl Slots {
     ) -> Result<Self, CacheError> {
         Ok(Self {
             readers: Readers::start().map_err(CacheError::Threads)?,
+            uploads: None,
+            upload_batch: 1,
             memory: Arc::new(memory),
             checkpoint,
             open,
@@ -170,19 +186,55 @@ impl Slots {
             Some(Cell { read: Some((progress, _)), .. }) => progress.cancel(),
             _ => {}
         }
-        let place = places[part];
-        let found = self.checkpoint.parts(ExpertId { layer, expert }).nth(place.part);
-        let transfer = found.map(|(_, tensor, skip)| Transfer {
-            source: (self.open)(&self.checkpoint, tensor.shard),
-            offset: tensor.offset + skip,
-            target: self.layout.in_slot(layer, part, slot),
-        });
+        if state.lent_to == self.upload_batch {
+            self.finish_uploads();
+        }
+        let (source, offset) = self.locate(layer, expert, part);
+        let target = self.layout.in_slot(layer, part, slot);
         #[allow(unsafe_code)]
         // SAFETY: the layout keeps each part of each slot within `memory`, which outlives the
         // readers. References to a cell borrow `self`, and exist only once its read has succeeded.
-        let progress = unsafe { self.readers.submit(transfer, priority) };
+        let progress = unsafe { self.readers.submit([Transfer { source, offset, target }], priority) };
+        let state = &mut self.states[self.first[layer] + slot];
         state.cells[part] = Some(Cell { expert, read: Some((progress, priority)) });
         (state.whole, self.has_requests) = (None, true);
+    }
+
+    /// The file that has one part of an expert, and the part's offset in it.
+    fn locate(&self, layer: usize, expert: usize, part: usize) -> (Arc<dyn Source>, u64) {
+        let mut parts = self.checkpoint.parts(ExpertId { layer, expert });
+        let (_, tensor, skip) =
+            parts.nth(self.layout.places[layer][part].part).expect("the layout has only its parts");
+        ((self.open)(&self.checkpoint, tensor.shard), tensor.offset + skip)
+    }
+
+    /// Reads one part of an expert on this thread, into no slot.
+    pub fn read_apart(
+        &mut self,
+        layer: usize,
+        expert: usize,
+        part: usize,
+    ) -> Result<Vec<u8>, CheckpointError> {
+        let (source, offset) = self.locate(layer, expert, part);
+        let mut bytes = vec![0; self.layout.places[layer][part].bytes];
+        source.read(offset, &mut bytes)?;
+        self.inherited.0 += bytes.len() as u64;
+        Ok(bytes)
+    }
+
+    /// The bytes of a part that is known to be loaded, for an upload on the `queue`.
+    pub fn lend(&mut self, resident: Resident, part: usize, queue: &Arc<dyn UploadQueue>) -> &[u8] {
+        if !self.uploads.as_ref().is_some_and(|uploads| Arc::ptr_eq(&uploads.0, queue)) {
+            self.finish_uploads();
+            self.uploads = Some(Uploads(Arc::clone(queue)));
+        }
+        self.states[self.first[resident.layer] + resident.slot].lent_to = self.upload_batch;
+        self.bytes(resident, part).expect("only a loaded part is lent")
+    }
+
+    pub fn finish_uploads(&mut self) {
+        self.uploads = None;
+        self.upload_batch += 1;
     }
 
     /// Submits the requested reads as one batch, and collects those that have completed.
@@ -278,9 +330,9 @@ impl Slots {
 
     /// Ends the threads, then frees the pages, even if something still keeps them mapped.
     pub fn close(self) {
-        drop(self.readers);
+        drop((self.readers, self.uploads));
         #[allow(unsafe_code)]
-        // SAFETY: the readers have ended, and any other reference would borrow `self`.
+        // SAFETY: the readers and uploads have ended, and any other reference would borrow `self`.
         unsafe {
             self.memory.discard();
         }

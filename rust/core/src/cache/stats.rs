@@ -47,6 +47,9 @@ pub struct ExpertCacheStats {
     pub prefetch_drops: u64,
     /// The bytes of expert weights read from the checkpoint.
     pub bytes_read: u64,
+    /// The bytes of experts that were handed to a GPU.
+    #[serde(default)]
+    pub uploaded_bytes: u64,
     /// How long callers have waited for reads.
     pub stall_seconds: f64,
     /// The counters of prompt tokens.
@@ -63,7 +66,7 @@ impl ExpertCacheStats {
     }
 
     /// Each metric's name, Prometheus type, help text and value.
-    fn figures(&self) -> [(&'static str, &'static str, &'static str, Value); 17] {
+    fn figures(&self) -> [(&'static str, &'static str, &'static str, Value); 18] {
         let Self { prefill, decode, .. } = self;
         let (counter, gauge) = ("counter", "gauge");
         [
@@ -111,6 +114,12 @@ impl ExpertCacheStats {
                 counter,
                 "Bytes of experts read from the files.",
                 self.bytes_read.into(),
+            ),
+            (
+                "uploaded_bytes",
+                counter,
+                "Bytes of experts handed to a GPU.",
+                self.uploaded_bytes.into(),
             ),
             ("stall_seconds", counter, "Time spent waiting for reads.", self.stall_seconds.into()),
             ("prefill_tokens", counter, "Prompt tokens.", prefill.tokens.into()),

@@ -27,6 +27,13 @@ impl Default for BounceBuffer {
     }
 }
 
+impl BounceBuffer {
+    /// Puts `bytes` where a read would have put its first.
+    pub fn start_with(&mut self, bytes: &[u8]) {
+        self.0[..bytes.len()].copy_from_slice(bytes);
+    }
+}
+
 /// A read split in three: a head, a body of whole pages in the target, and a tail.
 #[derive(Clone, Copy)]
 pub(super) struct Split {
@@ -55,6 +62,23 @@ impl Split {
         let shift = target.start.wrapping_sub(offset as usize);
         let block = [PAGE, SMALL_BLOCK].into_iter().find(|&block| shift.is_multiple_of(block))?;
         Some(Self::new(offset, target, block))
+    }
+
+    /// Whether `next` begins where this read of `len` bytes ends, in blocks of the same size.
+    pub fn is_followed_by(self, len: usize, next: Self) -> bool {
+        let end = self.start + (self.lead + len) as u64;
+        (end, self.block) == (next.start + next.lead as u64, next.block)
+    }
+
+    /// The size of its first block, if that is also the last of the read that it follows.
+    pub fn shared_bytes(self) -> usize {
+        self.lead.next_multiple_of(self.block)
+    }
+
+    /// The last `count` bytes that this read of `len` bytes has put in its tail.
+    pub fn last_bytes(self, len: usize, bounce: &BounceBuffer, count: usize) -> &[u8] {
+        let end = 2 * PAGE + (len - self.head - self.body).next_multiple_of(self.block);
+        &bounce.0[end - count..end]
     }
 
     pub fn pieces<'a>(
@@ -91,6 +115,17 @@ impl Split {
 
 /// Fills `out` from a `file` that was opened for direct reads.
 pub(super) fn read(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    match read_straight(file, offset, out) {
+        // No disk can write to some of the pinned memory that GPU drivers hand out.
+        Err(error) if error.raw_os_error() == Some(nix::libc::EFAULT) => {
+            let mut ordinary = vec![0; out.len()];
+            read_straight(file, offset, &mut ordinary).map(|()| out.copy_from_slice(&ordinary))
+        }
+        outcome => outcome,
+    }
+}
+
+fn read_straight(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     let (target, mut bounce) =
         (out.as_ptr().addr()..out.as_ptr().addr() + out.len(), BounceBuffer::default());
     let mut attempt = |split: Split| {

@@ -24,6 +24,7 @@ pub(crate) mod readers;
 mod reads;
 mod ring;
 mod routers;
+mod run;
 mod shard;
 mod shard_cache;
 mod source;

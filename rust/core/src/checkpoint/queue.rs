@@ -80,7 +80,7 @@ impl Progress {
 pub(super) struct Job {
     pub transfer: Transfer,
     pub progress: Arc<Progress>,
-    /// Set once the kernel's ring has failed this read, so that only a reader thread retries it.
+    /// Set once a direct read of it has failed, so that a reader thread retries it alone.
     pub needs_thread: bool,
 }
 
@@ -154,11 +154,22 @@ impl Queue {
         progress.remaining.fetch_sub(1, Ordering::Release) == 1
     }
 
-    /// Returns a running `job` to the front of the queue, for a reader thread to retry.
-    pub fn retry(&mut self, job: Job) {
-        self.running.retain(|other| *other != job.transfer.target);
-        job.progress.queued.fetch_add(1, Ordering::Relaxed);
-        self.waiting[Priority::Demand as usize].push_front(Job { needs_thread: true, ..job });
+    /// Finishes those of some running `jobs` that have succeeded, and returns their size. The others
+    /// go back to the front, for a reader thread, which tries again and reports any error.
+    pub fn finish_or_retry(&mut self, jobs: Vec<(Job, bool)>) -> usize {
+        let mut bytes = 0;
+        for (job, has_succeeded) in jobs.into_iter().rev() {
+            if has_succeeded {
+                self.finish(&job.transfer.target, &job.progress);
+                bytes += job.transfer.target.len();
+            } else {
+                self.running.retain(|other| *other != job.transfer.target);
+                job.progress.queued.fetch_add(1, Ordering::Relaxed);
+                let job = Job { needs_thread: true, ..job };
+                self.waiting[Priority::Demand as usize].push_front(job);
+            }
+        }
+        bytes
     }
 
     /// Drops the jobs that have not started.

@@ -5,6 +5,7 @@
 //! asynchronous I/O: see the `ring` and `in_flight` modules.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -12,9 +13,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::sys::uio::preadv;
+
 use super::error::CheckpointError;
-use super::in_flight::{InFlightReads, target_bytes};
+use super::in_flight::InFlightReads;
 use super::queue::{Job, Priority, Progress, Queue, Transfer};
+use super::run::{MAX_BYTES, Run, target_bytes};
 use crate::fork::Process;
 
 /// Enough reads at once to keep a fast drive's queue full.
@@ -22,9 +26,6 @@ const THREADS: usize = 4;
 /// The most threads that run prefetch and warm-up reads, so that some are always left for demand
 /// reads.
 const BACKGROUND_THREADS: usize = THREADS / 2;
-/// The most bytes in one read. Between the chunks of a larger transfer, a demand read can overtake
-/// it, and a prefetch can be cancelled.
-const CHUNK_BYTES: usize = 4 << 20;
 /// A wait on the ring does not notice reads that threads finish, so it times out this often.
 const RING_WAIT: Duration = Duration::from_millis(1);
 
@@ -61,24 +62,46 @@ impl Shared {
             } else {
                 Priority::Demand
             };
-            let Some(Job { transfer, progress, .. }) = state.queue.take(lowest, |_| true) else {
-                state = self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner);
-                continue;
-            };
-            state.busy_threads += 1;
-            // Each thread wakes the next, so that the submitter pays for only one wake-up.
-            self.unlock_and_wake(state);
-            let target = transfer.target.clone();
-            if progress.error.get().is_none() {
-                match run(transfer) {
-                    Ok(()) => _ = self.bytes_read.fetch_add(target.len() as u64, Ordering::Relaxed),
-                    Err(error) => _ = progress.error.set(error),
-                }
-            }
-            state = self.lock();
-            state.busy_threads -= 1;
-            if state.queue.finish(&target, &progress) {
+            state = if let Some(run) = Run::take(&mut state.queue, lowest) {
+                let (mut state, jobs) = self.unlocked(state, || read_run(run));
+                let bytes = state.queue.finish_or_retry(jobs);
+                self.bytes_read.fetch_add(bytes as u64, Ordering::Relaxed);
                 self.has_ended.notify_all();
+                state
+            } else if let Some(Job { transfer, progress, .. }) = state.queue.take(lowest, |_| true) {
+                let target = transfer.target.clone();
+                let (mut state, ()) = self.unlocked(state, || self.read_alone(transfer, &progress));
+                if state.queue.finish(&target, &progress) {
+                    self.has_ended.notify_all();
+                }
+                state
+            } else {
+                self.has_work.wait(state).unwrap_or_else(PoisonError::into_inner)
+            };
+        }
+    }
+
+    /// Does a thread's `work` without the lock.
+    fn unlocked<T>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        work: impl FnOnce() -> T,
+    ) -> (MutexGuard<'_, State>, T) {
+        state.busy_threads += 1;
+        // Each thread wakes the next, so that the submitter pays for only one wake-up.
+        self.unlock_and_wake(state);
+        let result = work();
+        let mut state = self.lock();
+        state.busy_threads -= 1;
+        (state, result)
+    }
+
+    fn read_alone(&self, transfer: Transfer, progress: &Progress) {
+        let bytes = transfer.target.len() as u64;
+        if progress.error.get().is_none() {
+            match read(transfer) {
+                Ok(()) => _ = self.bytes_read.fetch_add(bytes, Ordering::Relaxed),
+                Err(error) => _ = progress.error.set(error),
             }
         }
     }
@@ -131,7 +154,15 @@ fn ask_for_short_slices() {
     }
 }
 
-fn run(Transfer { source, offset, target }: Transfer) -> Result<(), CheckpointError> {
+fn read_run(mut run: Run) -> Vec<(Job, bool)> {
+    #[allow(unsafe_code)]
+    // SAFETY: the run keeps its file open.
+    let (file, offset) = (unsafe { BorrowedFd::borrow_raw(run.file) }, run.offset());
+    let bytes = preadv(file, &mut run.pieces(), offset as i64);
+    run.finish(bytes.unwrap_or(0))
+}
+
+fn read(Transfer { source, offset, target }: Transfer) -> Result<(), CheckpointError> {
     #[allow(unsafe_code)]
     // SAFETY: this thread has taken the job from the queue.
     let out = unsafe { target_bytes(&target) };
@@ -182,11 +213,11 @@ impl Readers {
         let progress = Arc::<Progress>::default();
         let mut state = self.shared.lock();
         for Transfer { source, offset, target } in transfers {
-            for start in target.clone().step_by(CHUNK_BYTES) {
+            for start in target.clone().step_by(MAX_BYTES) {
                 let transfer = Transfer {
                     source: Arc::clone(&source),
                     offset: offset + (start - target.start) as u64,
-                    target: start..target.end.min(start + CHUNK_BYTES),
+                    target: start..target.end.min(start + MAX_BYTES),
                 };
                 state.queue.push(transfer, &progress, priority);
             }

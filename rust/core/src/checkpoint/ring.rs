@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use nix::libc::iovec;
 
-/// A read of consecutive bytes of a file into three pieces of memory.
+/// A read of consecutive bytes of a file into several pieces of memory.
 pub(super) struct Request {
     /// Identifies the read in [`Ring::results`].
     pub tag: usize,
     pub file: RawFd,
     pub offset: u64,
-    pub pieces: [iovec; 3],
+    pub pieces: Vec<iovec>,
 }
 
 /// A handle on the kernel's queue (an AIO context). Other threads may wait on copies of it.
@@ -64,7 +64,7 @@ impl Ring {
             operation: READ_VECTORED,
             file: request.file,
             pieces: request.pieces.as_ptr().expose_provenance() as u64,
-            count: 3,
+            count: request.pieces.len() as u64,
             offset: request.offset,
             ..ControlBlock::default()
         };

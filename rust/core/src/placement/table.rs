@@ -39,6 +39,11 @@ pub(super) struct Region {
 }
 
 impl Region {
+    /// How many slots have no holder.
+    pub fn free(&self) -> usize {
+        self.free
+    }
+
     /// The lowest free slot that call `now` may use.
     #[inline]
     pub fn free_slot(&mut self, now: u64) -> Option<usize> {

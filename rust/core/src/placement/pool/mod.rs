@@ -1,8 +1,10 @@
 //! The pool: its state, and what can be done to it between calls.
 
+pub(super) mod gpu_copies;
 mod loading;
 mod place;
 mod prefetch;
+mod prompts;
 mod resize;
 mod saving;
 mod step;

@@ -1,0 +1,115 @@
+//! One direct read for several queued jobs that follow each other in a file. A prompt reads most of
+//! a layer's experts, and disks are faster with large reads.
+
+use std::io::IoSliceMut;
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+use super::direct::{BounceBuffer, Split};
+use super::queue::{Job, Priority, Queue};
+
+/// The most bytes in one read. Between the chunks of a larger transfer, a demand read can overtake
+/// it, and a prefetch can be cancelled.
+pub(super) const MAX_BYTES: usize = 4 << 20;
+/// Smaller jobs are left to ordinary reads: they are not worth a ring, which takes tens of
+/// milliseconds to destroy.
+const MIN_JOB_BYTES: usize = 64 << 10;
+
+struct Member {
+    job: Job,
+    split: Split,
+    /// It is boxed because the kernel writes to it, so it must not move.
+    bounce: Box<BounceBuffer>,
+}
+
+/// Jobs that the queue counts as running.
+pub(super) struct Run {
+    /// It stays open for as long as the members' sources live.
+    pub file: RawFd,
+    members: Vec<Member>,
+}
+
+impl Run {
+    /// Takes the `queue`'s next job and those that continue it, if it has at least priority `lowest`
+    /// and is a large direct read that can be done in place.
+    pub fn take(queue: &mut Queue, lowest: Priority) -> Option<Self> {
+        let (mut run, mut bytes) = (Self { file: -1, members: Vec::new() }, 0);
+        loop {
+            let mut found = None;
+            let joins = |Job { transfer, needs_thread, .. }: &Job| {
+                let len = transfer.target.len();
+                let is_fit = !needs_thread && len >= MIN_JOB_BYTES && bytes + len <= MAX_BYTES;
+                let last = run.members.last();
+                found = Split::in_place(transfer.offset, &transfer.target)
+                    .filter(|&split| is_fit && last.is_none_or(|last| last.leads_to(split)))
+                    .and_then(|split| Some((split, transfer.source.direct_file()?)))
+                    .filter(|&(_, file)| last.is_none() || file == run.file);
+                found.is_some()
+            };
+            let Some((job, (split, file))) = queue.take(lowest, joins).zip(found) else {
+                return (bytes > 0).then_some(run);
+            };
+            (run.file, bytes) = (file, bytes + job.transfer.target.len());
+            run.members.push(Member { job, split, bounce: Box::default() });
+        }
+    }
+
+    /// Where in the file to read from.
+    pub fn offset(&self) -> u64 {
+        self.members[0].split.start
+    }
+
+    /// The memory to read into, in order.
+    pub fn pieces(&mut self) -> Vec<IoSliceMut<'_>> {
+        let mut pieces = Vec::with_capacity(3 * self.members.len());
+        for (at, Member { job, split, bounce }) in self.members.iter_mut().enumerate() {
+            #[allow(unsafe_code)]
+            // SAFETY: the job is running, and this run owns it.
+            let mut own = split.pieces(unsafe { target_bytes(&job.transfer.target) }, bounce);
+            own[0].advance(if at == 0 { 0 } else { split.shared_bytes() });
+            pieces.extend(own);
+        }
+        pieces
+    }
+
+    /// Each job, and whether its target is right now that the read has got `bytes`.
+    pub fn finish(self, bytes: usize) -> Vec<(Job, bool)> {
+        let (start, mut jobs) = (self.offset(), Vec::with_capacity(self.members.len()));
+        let mut before: Option<(Split, usize, Box<BounceBuffer>)> = None;
+        for Member { job, split, mut bounce } in self.members {
+            if let Some((earlier, len, its_bounce)) = &before {
+                let seam = earlier.last_bytes(*len, its_bounce, split.shared_bytes());
+                bounce.start_with(seam);
+            }
+            #[allow(unsafe_code)]
+            // SAFETY: the job is still running, and the read has ended.
+            let out = unsafe { target_bytes(&job.transfer.target) };
+            let own_bytes = bytes.saturating_sub((split.start - start) as usize);
+            let is_right = split.finish(own_bytes, out, &bounce)
+                && job.transfer.source.confirm(job.transfer.offset, out);
+            before = Some((split, out.len(), bounce));
+            jobs.push((job, is_right));
+        }
+        jobs
+    }
+}
+
+impl Member {
+    fn leads_to(&self, next: Split) -> bool {
+        self.split.is_followed_by(self.job.transfer.target.len(), next)
+    }
+}
+
+/// # Safety
+/// `target` must belong to a running job, and the caller must be the one running it. The job's
+/// submitter lends this memory until the job finishes, and no other running job overlaps it.
+#[allow(unsafe_code)]
+pub(super) unsafe fn target_bytes<'a>(target: &Range<usize>) -> &'a mut [u8] {
+    // SAFETY: as above.
+    unsafe {
+        std::slice::from_raw_parts_mut(
+            std::ptr::with_exposed_provenance_mut(target.start),
+            target.len(),
+        )
+    }
+}
