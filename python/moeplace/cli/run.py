@@ -29,6 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--record", metavar="FILE", help="write the routing to it, for `simulate`")
     add("--no-look-ahead", action="store_true", help="never prefetch on the next router's guess")
+    # For `serve`, whose state is only a cache: one that does not fit the model is replaced.
+    add("--disposable-state", action="store_true", help=argparse.SUPPRESS)
     add(
         "program", nargs="+", metavar="COMMAND", help="after --, such as llama-server -m model.gguf"
     )
@@ -47,4 +49,6 @@ def run(arguments: argparse.Namespace) -> None:
         if files[name] is not None:
             check_output(kind, files[name], repeated=True)
     settings = plugin.variables(memory, arguments.policy, not arguments.no_look_ahead, **files)
-    launch(arguments.program, settings)
+    if arguments.disposable_state:
+        settings[f"{plugin.PREFIX}DISPOSABLE_STATE"] = "1"
+    launch(arguments.program, memory, settings)

@@ -12,6 +12,35 @@ _TEXT_FLAGS = ("-p", "--prompt", "-sys", "--system-prompt", "-r", "--reverse-pro
 _WARMING_PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-perplexity")
 
 
+class Option(NamedTuple):
+    """One of llama.cpp's, as flags and as an environment variable."""
+
+    variable: str
+    flags: tuple[str, ...]
+
+
+def _option(name: str, *flags: str) -> Option:
+    return Option(f"LLAMA_ARG_{name}", flags)
+
+
+BATCH = _option("BATCH", "-b", "--batch-size")
+CONTEXT = _option("CTX_SIZE", "-c", "--ctx-size")
+CPU_MOE = _option("CPU_MOE", "-cmoe", "--cpu-moe")
+DEVICE = _option("DEVICE", "-dev", "--device")
+FIT = _option("FIT", "-fit", "--fit")
+FLASH_ATTENTION = _option("FLASH_ATTN", "-fa", "--flash-attn")
+GPU_CACHE = _option("MOE_CACHE_MIB", "--moe-cache-mib")
+GPU_LAYERS = _option("N_GPU_LAYERS", "-ngl", "--gpu-layers", "--n-gpu-layers")
+MICRO_BATCH = _option("UBATCH", "-ub", "--ubatch-size")
+MODELS_MAX = _option("MODELS_MAX", "--models-max")
+N_CPU_MOE = _option("N_CPU_MOE", "-ncmoe", "--n-cpu-moe")
+OVERRIDE = _option("OVERRIDE_TENSOR", "-ot", "--override-tensor")
+PRESETS = _option("MODELS_PRESET", "--models-preset")
+RPC = _option("RPC", "--rpc", "-rpc")
+SHARD = _option("SHARD", "--shard", "--ple")
+TENSOR_SPLIT = _option("TENSOR_SPLIT", "-ts", "--tensor-split")
+
+
 class _Refusal(NamedTuple):
     flags: tuple[str, ...]
     variable: str
@@ -20,32 +49,26 @@ class _Refusal(NamedTuple):
     cause: str
 
 
-def _is_on(value: str) -> bool:
-    return value not in _OFF
+def is_on(value: str) -> bool:
+    return value.lower() not in _OFF
 
 
 _REFUSALS = [
     _Refusal(("--no-mmap",), "LLAMA_ARG_NO_MMAP", lambda _: True, _READS_ALL),
     _Refusal(("-mmp", "--mmap"), "LLAMA_ARG_MMAP", lambda value: value in _OFF, _READS_ALL),
-    _Refusal(("--mlock",), "LLAMA_ARG_MLOCK", _is_on, _READS_ALL),
-    _Refusal(("-dio", "--direct-io"), "LLAMA_ARG_DIO", _is_on, _READS_ALL),
+    _Refusal(("--mlock",), "LLAMA_ARG_MLOCK", is_on, _READS_ALL),
+    _Refusal(("-dio", "--direct-io"), "LLAMA_ARG_DIO", is_on, _READS_ALL),
     _Refusal(
         ("-lm", "--load-mode"),
         "LLAMA_ARG_LOAD_MODE",
         lambda v: v not in ("auto", "mmap"),
         _READS_ALL,
     ),
-    _Refusal(("--check-tensors",), "", _is_on, _READS_ALL),
-    _Refusal(
-        ("--moe-cache-mib",),
-        "LLAMA_ARG_MOE_CACHE_MIB",
-        _is_on,
-        "makes llama.cpp bypass moeplace's cache",
-    ),
+    _Refusal(("--check-tensors",), "", is_on, _READS_ALL),
     _Refusal(
         ("--repack",),
         "LLAMA_ARG_REPACK",
-        _is_on,
+        is_on,
         "cannot apply to cached experts, so the output would change",
     ),
 ]
@@ -60,6 +83,22 @@ def _pairs(command: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _has(command: Sequence[str], *flags: str) -> bool:
     return any(flag in flags for flag, _ in _pairs(command))
+
+
+def value(command: Sequence[str], environment: Mapping[str, str], option: Option) -> str | None:
+    """What llama.cpp will take for an option, if it is given. A switch gets the next word."""
+    given = [word for flag, word in _pairs(command) if flag in option.flags]
+    return given[-1] if given else environment.get(option.variable)
+
+
+def number(command: Sequence[str], environment: Mapping[str, str], option: Option) -> int | None:
+    """The same as a count. llama.cpp itself says what is wrong with any other value."""
+    text = value(command, environment, option)
+    return int(text) if text and text.isdecimal() else None
+
+
+def gpu_cache_bytes(command: Sequence[str], environment: Mapping[str, str]) -> int:
+    return (number(command, environment, GPU_CACHE) or 0) << 20
 
 
 def model_path(command: Sequence[str], environment: Mapping[str, str]) -> Path | None:
@@ -90,16 +129,6 @@ def adjusted(
     variables = {"LLAMA_ARG_REPACK": "0"}
     if not _has(command, "-lm", "--load-mode"):
         variables["LLAMA_ARG_LOAD_MODE"] = "mmap"
-    # Any tensor override makes a build with linked-in back ends also load external ones. This
-    # override also keeps the experts off the GPU, unless the user has chosen which go there.
-    if (
-        not _has(command, "-ot", "--override-tensor")
-        and "LLAMA_ARG_OVERRIDE_TENSOR" not in environment
-    ):
-        user_chose = _has(command, "-ncmoe", "--n-cpu-moe") or "LLAMA_ARG_N_CPU_MOE" in environment
-        variables["LLAMA_ARG_OVERRIDE_TENSOR"] = "^$=CPU" if user_chose else "exps=CPU"
-        if program == "llama-bench" and not user_chose:
-            command += ["-ot", "exps=CPU"]
     if program in _WARMING_PROGRAMS and not _has(command, "--warmup", "--no-warmup"):
         command.append("--no-warmup")
     return command, variables

@@ -12,22 +12,27 @@ from pathlib import Path
 from typing import NoReturn
 
 from moeplace._native import DenseModelError, ModelProfile
-from moeplace.llama import flags, plugin
+from moeplace.llama import flags, placement, plugin, router
 
 # How long to wait for the plug-in to load. A program loads its back ends before its model, but a
 # GPU driver can take a few seconds.
 _LOAD_SECONDS = 20
 
 
-def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
+def launch(command: Sequence[str], memory: int | None, settings: Mapping[str, str]) -> NoReturn:
     """Replaces this process, so that the streams, signals and exit status are the program's own."""
     if shutil.which(command[0]) is None:
         raise ValueError(
             f"{command[0]}: there is no such program; give one of llama.cpp's, like llama-server"
         )
-    if (model := flags.model_path(command, os.environ)) and _is_dense(model):
-        _say(f"{model} has no routed experts, so it runs as it would without moeplace")
-        _exec(command, os.environ)
+    model, profile = flags.model_path(command, os.environ), None
+    # A damaged file raises here, with its cause. With `--shard`, only llama.cpp knows the files.
+    if model and flags.value(command, os.environ, flags.SHARD) is None:
+        try:
+            profile = ModelProfile.load(model)
+        except DenseModelError:
+            _say(f"{model} has no routed experts, so it runs as it would without moeplace")
+            _exec(command, os.environ)
     flags.refuse_conflicts(command, os.environ)
     library = str(plugin.library())
     if (other := os.environ.get("GGML_BACKEND_PATH", library)) != library:
@@ -35,21 +40,22 @@ def launch(command: Sequence[str], settings: Mapping[str, str]) -> NoReturn:
             f"GGML_BACKEND_PATH is {other}, but llama.cpp takes only one external back end"
         )
     command, variables = flags.adjusted(command, os.environ)
+    variables |= router.variables(command, os.environ)
+    placed = placement.additions(command, os.environ, profile, memory)
+    if placed.notice:
+        _say(placed.notice)
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(plugin.PREFIX)
     }
-    marker = _start_watcher(command[0])
-    ours = {"GGML_BACKEND_PATH": library, f"{plugin.PREFIX}MARKER": marker}
-    _exec(command, {**inherited, **variables, **settings, **ours})
-
-
-def _is_dense(model: Path) -> bool:
-    """Whether the model has no routed experts. A damaged file raises here, with its cause."""
-    try:
-        ModelProfile.load(model)
-    except DenseModelError:
-        return True
-    return False
+    ours = {
+        "MARKER": _start_watcher(command[0]),
+        "GPU_CACHE_BYTES": flags.gpu_cache_bytes(command, os.environ),
+        # Some file systems round times down to two seconds.
+        "STARTED": int(time.time()) // 2 * 2,
+    }
+    variables |= {plugin.PREFIX + name: str(value) for name, value in ours.items()}
+    variables |= placed.variables | {"GGML_BACKEND_PATH": library}
+    _exec([*command, *placed.words], {**inherited, **variables, **settings})
 
 
 def _say(message: str) -> None:

@@ -10,7 +10,10 @@ pub const FAILED: c_int = -1;
 pub const TYPE_F32: c_int = 0;
 pub const TYPE_I32: c_int = 26;
 pub const DEVICE_CPU: c_int = 0;
+pub const DEVICE_GPU: c_int = 1;
+pub const DEVICE_INTEGRATED_GPU: c_int = 2;
 pub const DEVICE_ACCELERATOR: c_int = 3;
+pub const USAGE_WEIGHTS: c_int = 1;
 /// A node without this flag belongs to a branch of the graph that is not taken.
 pub const FLAG_COMPUTE: i32 = 16;
 
@@ -62,7 +65,24 @@ impl Tensor {
         unsafe { std::slice::from_raw_parts(self.row(second, third).cast(), self.len(0)) }
     }
 
-    /// A copy of this tensor that points at other `data`. `rows` gives the length and stride of its
+    /// The values of a matrix of ids, row by row.
+    ///
+    /// # Safety
+    /// They must be in host memory, and nothing may write to them meanwhile.
+    pub unsafe fn ids(&self) -> impl Iterator<Item = i32> {
+        let row = move |row| {
+            (0..self.len(0)).map(move |at| self.row(row, 0).wrapping_add(at * self.strides[0]))
+        };
+        // SAFETY: the caller vouches for them.
+        (0..self.len(1)).flat_map(row).map(|id| unsafe { id.cast::<i32>().read_unaligned() })
+    }
+
+    /// A copy of this tensor that points at other `data`.
+    pub fn at(&self, data: *mut u8) -> Self {
+        Self { data, ..*self }
+    }
+
+    /// Like [`Self::at`], with another shape. `rows` gives the length and stride of its
     /// second and third axes.
     pub fn over(&self, data: *mut u8, rows: [(usize, usize); 2]) -> Self {
         let [(second, second_stride), (third, third_stride)] = rows;
@@ -75,6 +95,15 @@ impl Tensor {
             ..*self
         }
     }
+}
+
+/// The first fields of `ggml_cgraph`.
+#[repr(C)]
+pub struct GraphStart {
+    size: c_int,
+    pub n_nodes: c_int,
+    n_leafs: c_int,
+    pub nodes: *mut *mut Tensor,
 }
 
 #[repr(C)]
@@ -104,7 +133,6 @@ pub mod word {
         pub const NAME: usize = 1;
         pub const DEVICE_COUNT: usize = 2;
         pub const DEVICE: usize = 3;
-        pub const FUNCTION: usize = 4;
     }
 
     pub mod device {
@@ -125,6 +153,9 @@ pub mod word {
         pub const GUID: usize = 0;
         pub const NAME: usize = 1;
         pub const FREE: usize = 2;
+        pub const SET_TENSOR_ASYNC: usize = 3;
+        pub const GET_TENSOR_ASYNC: usize = 4;
+        pub const SYNCHRONIZE: usize = 8;
         pub const COMPUTE: usize = 13;
         pub const DEVICE: usize = 17;
     }

@@ -54,54 +54,44 @@ api! {
     set_name = c"ggml_set_name": fn(*mut Tensor, *const c_char) -> *mut Tensor;
     tensor_data = c"ggml_get_data": fn(*const Tensor) -> *mut u8;
     tensor_overhead = c"ggml_tensor_overhead": fn() -> usize;
+    tensor_bytes = c"ggml_nbytes": fn(*const Tensor) -> usize;
     op_name = c"ggml_op_name": fn(c_int) -> *const c_char;
     mul_mat_id = c"ggml_mul_mat_id": fn(Handle, *mut Tensor, *mut Tensor, *mut Tensor) -> *mut Tensor;
-    add_id = c"ggml_add_id": fn(Handle, *mut Tensor, *mut Tensor, *mut Tensor) -> *mut Tensor;
-    swiglu = c"ggml_swiglu_split": fn(Handle, *mut Tensor, *mut Tensor) -> *mut Tensor;
-    graph_overhead = c"ggml_graph_overhead_custom": fn(usize, bool) -> usize;
     new_graph = c"ggml_new_graph_custom": fn(Handle, usize, bool) -> Handle;
     expand_graph = c"ggml_build_forward_expand": fn(Handle, *mut Tensor);
-    clear_graph = c"ggml_graph_clear": fn(Handle);
-    add_node = c"ggml_graph_add_node": fn(Handle, *mut Tensor);
-    node_count = c"ggml_graph_n_nodes": fn(Handle) -> c_int;
-    node = c"ggml_graph_node": fn(Handle, c_int) -> *mut Tensor;
+    nodes = c"ggml_graph_nodes": fn(Handle) -> *mut *mut Tensor;
     register = c"ggml_backend_register": fn(Handle);
+    device_count = c"ggml_backend_dev_count": fn() -> usize;
+    device = c"ggml_backend_dev_get": fn(usize) -> Handle;
     device_of_kind = c"ggml_backend_dev_by_type": fn(c_int) -> Handle;
+    device_kind = c"ggml_backend_dev_type": fn(Handle) -> c_int;
     device_registry = c"ggml_backend_dev_backend_reg": fn(Handle) -> Handle;
     device_properties = c"ggml_backend_dev_get_props": fn(Handle, *mut DeviceProperties);
     device_supports = c"ggml_backend_dev_supports_op": fn(Handle, *const Tensor) -> bool;
-    registry_function = c"ggml_backend_reg_get_proc_address": fn(Handle, *const c_char) -> *mut c_void;
-    new_backend = c"ggml_backend_dev_init": fn(Handle, *const c_char) -> Handle;
-    free_backend = c"ggml_backend_free": fn(Handle);
-    compute = c"ggml_backend_graph_compute": fn(Handle, Handle) -> c_int;
+    host_buffer_type = c"ggml_backend_dev_host_buffer_type": fn(Handle) -> Handle;
     cpu_buffer_type = c"ggml_backend_cpu_buffer_type": fn() -> Handle;
     cpu_buffer_over = c"ggml_backend_cpu_buffer_from_ptr": fn(*mut c_void, usize) -> Handle;
     allocate = c"ggml_backend_buft_alloc_buffer": fn(Handle, usize) -> Handle;
     alignment = c"ggml_backend_buft_get_alignment": fn(Handle) -> usize;
-    is_host = c"ggml_backend_buft_is_host": fn(Handle) -> bool;
     buffer_type = c"ggml_backend_buffer_get_type": fn(Handle) -> Handle;
-}
-
-/// The enum values that the loaded ggml uses for an expert's operations.
-#[derive(Clone, Copy)]
-pub struct Ops {
-    pub mul_mat_id: c_int,
-    pub add_id: c_int,
-    pub glu: c_int,
+    buffer_start = c"ggml_backend_buffer_get_base": fn(Handle) -> *mut u8;
+    buffer_usage = c"ggml_backend_buffer_get_usage": fn(Handle) -> c_int;
+    free_buffer = c"ggml_backend_buffer_free": fn(Handle);
 }
 
 /// A ggml whose layouts have been checked.
 pub struct Ggml {
     pub api: Api,
-    pub ops: Ops,
+    /// Its value of `GGML_OP_MUL_MAT_ID`.
+    pub mul_mat_id: c_int,
     cpu_device: usize,
 }
 
 static GGML: OnceLock<Ggml> = OnceLock::new();
 
 impl Ggml {
-    pub fn install(api: Api, ops: Ops, cpu_device: Handle) {
-        GGML.get_or_init(|| Self { api, ops, cpu_device: cpu_device.expose_provenance() });
+    pub fn install(api: Api, mul_mat_id: c_int, cpu_device: Handle) {
+        GGML.get_or_init(|| Self { api, mul_mat_id, cpu_device: cpu_device.expose_provenance() });
     }
 
     pub fn cpu_device(&self) -> Handle {

@@ -1,67 +1,96 @@
-//! Computing the part of a graph that the scheduler gives to the plug-in.
+//! Computing a graph on the CPU, with its experts in slots.
 //!
-//! llama.cpp has a node for each part of the experts, such as gate, up and down. The first of a layer
-//! begins a call and queues all of its reads, part after part. So the later parts arrive while the
-//! first is computed, and each node starts with the experts that are resident.
+//! A layer's later parts arrive while its first is computed, and each node starts with the experts
+//! that are resident.
 
-use std::cell::Cell;
-use std::error::Error;
+use std::ffi::c_int;
+use std::sync::Arc;
 use std::time::Duration;
 
-use moeplace_core::cache::{Poll, Round};
-use moeplace_core::placement::{Call, Prefill, Routing};
+use moeplace_core::cache::{CacheError, Poll, Round};
 
-use crate::abi::{FLAG_COMPUTE, Handle, TYPE_F32, TYPE_I32, Tensor};
+use crate::abi::{FAILED, FLAG_COMPUTE, SUCCESS, TYPE_F32, TYPE_I32, Tensor};
 use crate::api::ggml;
+use crate::calls::{Calls, Routed};
 use crate::faults::lock;
-use crate::graph::Graph;
-use crate::model::{Calls, Model, Stack};
+use crate::graph::{Graph, Status};
+use crate::model::Model;
 use crate::registry;
+use crate::weights::Stack;
 
-type Outcome = Result<(), Box<dyn Error>>;
-
-thread_local! {
-    /// Whether this thread's results will be thrown away unseen. Then experts give zeros.
-    pub static IS_DRY_RUN: Cell<bool> = const { Cell::new(false) };
+enum Failure {
+    Ggml(Status),
+    Cache(CacheError),
 }
 
-/// Computes ggml's `nodes` through `graph`.
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::Ggml(status)
+    }
+}
+
+impl From<CacheError> for Failure {
+    fn from(error: CacheError) -> Self {
+        Self::Cache(error)
+    }
+}
+
+type Outcome = Result<(), Failure>;
+
+/// Computes the nodes that `graph` was given, and returns ggml's status.
 ///
 /// # Safety
-/// `nodes` must be a graph whose tensors are allocated in host memory.
-pub unsafe fn run(graph: &mut Graph, nodes: Handle) -> Outcome {
-    let api = &ggml().api;
-    // SAFETY: the caller vouches for the graph, and each index is within it.
-    let nodes = unsafe { (0..(api.node_count)(nodes)).map(|at| (api.node)(nodes, at)) };
-    // SAFETY: a `MUL_MAT_ID` node has weights.
+/// Their tensors must be allocated in host memory.
+pub unsafe fn run(graph: &mut Graph) -> c_int {
+    let nodes = graph.given();
+    // SAFETY: the caller vouches for the nodes, and a `MUL_MAT_ID` has weights.
     let served = |node: *mut Tensor| unsafe {
         is_served_kind(&*node).then(|| registry::find(&*(*node).sources[0]))?
     };
     // A graph is of one model.
-    let model = nodes.clone().find_map(served).map(|(model, _)| model);
-    let mut calls = model.as_ref().map(|model| lock(&model.calls));
-    graph.clear();
-    for node in nodes {
-        match (served(node), &model, &mut calls) {
-            (Some((own, stack)), Some(model), Some(calls))
-                if std::sync::Arc::ptr_eq(&own, model) =>
-            {
-                // SAFETY: the node is of the kind that is served, and the caller vouches for it.
-                let outcome = unsafe { Node::new(&*node, stack).serve(model, calls, graph) };
-                outcome.inspect_err(|_| calls.layer = None)?;
+    let model = nodes.iter().find_map(|&node| served(node)).map(|(model, _)| model);
+    let mut turn = model.as_ref().map(|model| (model, model.turn()));
+    let mut compute = || -> Outcome {
+        let mut latest = Latest::default();
+        for &node in &nodes {
+            match (served(node), &mut turn) {
+                (Some((own, stack)), Some((model, calls))) if Arc::ptr_eq(&own, model) => {
+                    // SAFETY: the node is of the kind that is served, and the caller vouches for it.
+                    unsafe { Node::new(&*node, stack) }.serve(model, calls, graph, &mut latest)?;
+                }
+                // SAFETY: the caller's graph outlives the flush below.
+                _ => unsafe { graph.push(node) }?,
             }
-            // SAFETY: the caller's graph outlives the flush below.
-            _ => unsafe { graph.push(node) }?,
+        }
+        graph.flush()?;
+        Ok(turn.as_ref().map_or(Ok(()), |(model, calls)| calls.check_step(model))?)
+    };
+    match (compute(), turn) {
+        (Ok(()), _) => SUCCESS,
+        (Err(Failure::Ggml(Status(status))), turn) => {
+            turn.into_iter().for_each(|(_, mut calls)| calls.abandon());
+            status
+        }
+        (Err(Failure::Cache(cause)), turn) => {
+            turn.into_iter().for_each(|(model, mut calls)| calls.fail(model, &cause));
+            FAILED
         }
     }
-    Ok(graph.flush()?)
+}
+
+/// The ids of a graph's latest served node.
+#[derive(Default)]
+struct Latest {
+    /// The address of their tensor.
+    tensor: usize,
+    ids: Vec<i32>,
 }
 
 /// # Safety
 /// The node's sources must be valid.
 unsafe fn is_served_kind(node: &Tensor) -> bool {
     // SAFETY: a `MUL_MAT_ID` node has an input and ids.
-    node.op == ggml().ops.mul_mat_id
+    node.op == ggml().mul_mat_id
         && node.flags & FLAG_COMPUTE != 0
         && unsafe {
             let (input, ids) = (&*node.sources[1], &*node.sources[2]);
@@ -101,46 +130,49 @@ impl<'a> Node<'a> {
         (0..self.tokens()).flat_map(move |token| (0..top_k).map(move |rank| (rank, token)))
     }
 
-    fn routing(&self) -> impl Iterator<Item = i32> {
-        let address =
-            |(rank, token)| self.ids.row(token, 0).wrapping_add(rank * self.ids.strides[0]);
-        // SAFETY: the ids come from another back end, which has finished with them.
-        self.uses().map(move |at| unsafe { address(at).cast::<i32>().read_unaligned() })
-    }
-
-    fn serve(&self, model: &Model, calls: &mut Calls, graph: &mut Graph) -> Outcome {
-        if IS_DRY_RUN.get() {
-            return self.zero(graph, self.uses());
-        }
-        let Stack { layer, part, .. } = self.stack;
-        if calls.layer != Some(layer)
-            || calls.parts.contains(&part)
-            || !self.routing().eq(calls.ids.iter().copied())
-        {
-            // What is queued may read slots that the new call takes, and write this node's input.
+    fn serve(
+        &self,
+        model: &Model,
+        calls: &mut Calls,
+        graph: &mut Graph,
+        latest: &mut Latest,
+    ) -> Outcome {
+        let (Stack { layer, part, .. }, tensor) = (self.stack, std::ptr::from_ref(self.ids).addr());
+        if latest.tensor != tensor || !calls.awaits(layer, part) {
+            // What is queued may write the ids and the input, and read slots that a new call takes.
             graph.flush()?;
-            self.begin(model, calls)?;
+            // SAFETY: so the ids have been computed.
+            *latest = Latest { tensor, ids: unsafe { self.ids.ids() }.collect() };
+            let routed = Routed { layer, ids: latest.ids.clone(), top_k: self.top_k() };
+            if !calls.goes_on_computing(model, &routed, part) {
+                calls.begin_computing(model, routed, part, || self.router_input())?;
+            }
         }
-        calls.parts.push(part);
-        if calls.ids.contains(&-1) {
-            self.zero(
-                graph,
-                self.uses().zip(&calls.ids).filter(|&(_, &id)| id == -1).map(|(at, _)| at),
-            )?;
+        if calls.note_computed(part) && model.settings.looks_ahead {
+            self.look_ahead(model)?;
+        }
+        let ids = &latest.ids;
+        if ids.contains(&-1) {
+            self.zero(graph, self.uses().zip(ids).filter(|&(_, &id)| id == -1).map(|(at, _)| at))?;
         }
         lock(&model.cache).start_part(part)?;
         loop {
             let mut cache = lock(&model.cache);
-            let place =
-                cache.places(layer).map(|(_, places)| places[part]).ok_or("no such layer")?;
+            let place = cache.places(layer).expect("the cache has every layer").1[part];
             match cache.poll()? {
                 Poll::Done => return Ok(()),
                 Poll::Ready(mut round)
                     if round.is_whole_call() && self.suits_one_node(&round, place.stride) =>
                 {
-                    let mut slots = vec![0; calls.ids.len()];
+                    let mut slots = vec![0; ids.len()];
                     round.write_slots(&mut slots);
                     drop(cache);
+                    // The call may have begun with the ids that a GPU has taken over.
+                    slots
+                        .iter_mut()
+                        .zip(ids)
+                        .filter(|(_, id)| **id < 0)
+                        .for_each(|(at, _)| *at = -1);
                     // SAFETY: a round with all of a call's experts shares no slot with another, so
                     // its slots stay as they are until the next call, which begins with a flush.
                     return Ok(unsafe { graph.push_whole(self.result, place, &slots) }?);
@@ -152,7 +184,7 @@ impl<'a> Node<'a> {
                         .collect();
                     drop(cache);
                     // SAFETY: `calls` keeps other threads from going on to the next round.
-                    unsafe { self.compute(graph, &calls.ids, &experts) }?;
+                    unsafe { self.compute(graph, ids, &experts) }?;
                 }
                 Poll::Waiting(waiter) => {
                     drop(cache);
@@ -163,39 +195,12 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn begin(&self, model: &Model, calls: &mut Calls) -> Outcome {
-        // The other weights are read through the mapping, so hits alone could mix two versions too.
-        model.checkpoint.check()?;
-        let Stack { layer, part, .. } = self.stack;
-        calls.ids.clear();
-        calls.ids.extend(self.routing());
-        let (is_prompt, ended) = calls.steps.observe(layer, self.tokens(), &calls.ids);
-        ended.inspect(|pass| lock(&model.recording).push(pass));
-
-        let (mut cache, shape) = (lock(&model.cache), [self.tokens(), self.top_k()]);
-        let prefill = Prefill::All(is_prompt);
-        let learns = cache.learns_from_hidden(self.tokens(), prefill);
-        let hidden = if learns { self.router_input() } else { Vec::new() };
-        let routing = Routing::new(&calls.ids[..], &shape).with_hidden(&hidden);
-        cache.begin_by_part(layer, &Call { prefill, ..Call::decode(routing) })?;
-        // The parts will probably come in the order of the last call's.
-        let parts = cache.places(layer).map_or(0, |(_, places)| places.len());
-        for part in [part]
-            .into_iter()
-            .chain(calls.parts.drain(..))
-            .chain(0..parts)
-            .filter(|&part| part < parts)
-        {
-            cache.request_part(part)?;
-        }
-        calls.layer = Some(layer);
-
-        if model.settings.looks_ahead
-            && cache.wants_hidden()
-            && self.input.len(1) == 1
-            && cache.hidden_size() == Some(self.input.len(0))
-        {
-            cache.look_ahead(&if learns { hidden } else { self.router_input() })?;
+    fn look_ahead(&self, model: &Model) -> Result<(), CacheError> {
+        let mut cache = lock(&model.cache);
+        let is_routers_input =
+            self.input.len(1) == 1 && cache.hidden_size() == Some(self.input.len(0));
+        if is_routers_input && cache.wants_hidden() {
+            cache.look_ahead(&self.router_input())?;
         }
         Ok(())
     }
@@ -236,8 +241,11 @@ impl<'a> Node<'a> {
             uses.clear();
             let own = ids.iter().enumerate().filter(|&(_, &id)| id == expert as i32);
             uses.extend(own.map(|(at, _)| (at % self.top_k(), at / self.top_k())));
-            // SAFETY: the uses are among the ids, and the flush below comes before the weights may change.
-            unsafe { graph.push_expert(self.result, &*weights, &uses) }?;
+            if !uses.is_empty() {
+                // SAFETY: the uses are among the ids, and the flush below comes before the weights
+                // may change.
+                unsafe { graph.push_expert(self.result, &*weights, &uses) }?;
+            }
         }
         Ok(graph.flush()?)
     }

@@ -1,15 +1,17 @@
 //! The registry, device, buffer type and back end that ggml sees.
+//!
+//! The back end takes no node of any graph. One that did could get only empty tensors, as in the last
+//! layer of a batch that wants no logits. ggml then allocates no buffer for it, and aborts.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use crate::abi::word::{BufferType, backend, device, registry as entry};
-use crate::abi::{DEVICE_ACCELERATOR, DeviceProperties, FAILED, Handle, SUCCESS, Table, Tensor};
+use crate::abi::{DEVICE_ACCELERATOR, DeviceProperties, FAILED, Handle, Table, Tensor};
 use crate::api::ggml;
-use crate::faults::{guarded, say};
-use crate::graph::Graph;
-use crate::{compute, loading, registry};
+use crate::faults::guarded;
+use crate::loading;
 
 const NAME: &CStr = c"moeplace";
 const DESCRIPTION: &CStr = c"routed experts, from moeplace's cache";
@@ -21,8 +23,10 @@ static BUFFER_TYPE: OnceLock<Table> = OnceLock::new();
 /// The device that is registered. Its own buffer type makes llama.cpp offer it each weight.
 static DEVICE: OnceLock<Table> = OnceLock::new();
 /// The same device, as its back ends present it to the scheduler. It has the CPU's buffer type, so
-/// that it shares one activation buffer with the CPU.
+/// that it gets no buffer of its own.
 static COMPUTING_DEVICE: OnceLock<Table> = OnceLock::new();
+/// It has no state, so all contexts share it.
+static BACKEND: OnceLock<Table> = OnceLock::new();
 
 fn handle(table: &'static OnceLock<Table>) -> Handle {
     std::ptr::from_ref(table.wait()).cast_mut().cast()
@@ -48,7 +52,6 @@ pub fn describe(version: i32, layout: BufferType) -> Handle {
             entry::NAME => name,
             entry::DEVICE_COUNT => device_count,
             entry::DEVICE => only_device,
-            entry::FUNCTION => function,
         };
         table[entry::VERSION] = version as usize;
         table
@@ -70,6 +73,15 @@ pub fn describe(version: i32, layout: BufferType) -> Handle {
     };
     DEVICE.get_or_init(|| device_with(own_buffer_type));
     COMPUTING_DEVICE.get_or_init(|| device_with(cpu_buffer_type));
+    BACKEND.get_or_init(|| {
+        table! {
+            backend::GUID => GUID.as_ptr(),
+            backend::NAME => name,
+            backend::FREE => free_backend,
+            backend::COMPUTE => compute_graph,
+            backend::DEVICE => handle(&COMPUTING_DEVICE),
+        }
+    });
     BUFFER_TYPE.get_or_init(|| {
         table! {
             layout.name => name,
@@ -98,15 +110,6 @@ extern "C" fn only_device(_: Handle, _: usize) -> Handle {
     handle(&DEVICE)
 }
 
-unsafe extern "C" fn function(_: Handle, name: *const c_char) -> *const () {
-    // SAFETY: ggml passes a C string.
-    if unsafe { CStr::from_ptr(name) } == c"ggml_backend_set_n_threads" {
-        set_threads as _
-    } else {
-        null()
-    }
-}
-
 unsafe extern "C" fn memory(_: Handle, free: *mut usize, total: *mut usize) {
     // SAFETY: ggml passes room for both. Zeros say that the device has no memory of its own.
     unsafe { (*free, *total) = (0, 0) }
@@ -123,7 +126,8 @@ unsafe extern "C" fn properties(_: Handle, out: *mut DeviceProperties) {
         memory: [0; 2],
         kind: DEVICE_ACCELERATOR,
         id: null(),
-        capabilities: [false, false, true, false, true],
+        // Without the first and the fourth, llama.cpp would not pipeline several GPUs.
+        capabilities: [true, false, true, true, true],
     };
     // SAFETY: ggml passes room for the struct, whose layout has been checked.
     unsafe { out.write(properties) }
@@ -139,8 +143,11 @@ extern "C" fn cpu_buffer_type(_: Handle) -> Handle {
 }
 
 /// Creates an ordinary CPU buffer, so that operations which bypass the cache still find their
-/// weights.
+/// weights. llama.cpp asks for it once it has mapped all of a model's files.
 unsafe extern "C" fn buffer_over(_: Handle, start: *mut c_void, len: usize, _: usize) -> Handle {
+    if !guarded(false, loading::end_mapping) {
+        return null_mut();
+    }
     // SAFETY: these are llama.cpp's arguments for the same call on the CPU.
     unsafe { (ggml().api.cpu_buffer_over)(start, len) }
 }
@@ -162,11 +169,11 @@ extern "C" fn is_host(_: Handle) -> bool {
     true
 }
 
-unsafe extern "C" fn supports_buffer_type(_: Handle, buffer_type: Handle) -> bool {
-    // SAFETY: ggml passes a buffer type.
-    unsafe { (ggml().api.is_host)(buffer_type) }
+extern "C" fn supports_buffer_type(_: Handle, buffer_type: Handle) -> bool {
+    buffer_type == handle(&BUFFER_TYPE) || buffer_type == cpu_buffer_type(null_mut())
 }
 
+/// llama.cpp offers each weight to the device in a node of its own, which has no name.
 unsafe extern "C" fn supports_op(_: Handle, node: *const Tensor) -> bool {
     let api = &ggml().api;
     // SAFETY: ggml passes a node, whose sources and their buffers are valid or null.
@@ -174,76 +181,23 @@ unsafe extern "C" fn supports_op(_: Handle, node: *const Tensor) -> bool {
         let is_offered = |source: &&Tensor| {
             !source.buffer.is_null() && (api.buffer_type)(source.buffer) == handle(&BUFFER_TYPE)
         };
-        let runs = || (api.device_supports)(ggml().cpu_device(), node);
-        // llama.cpp offers a weight in a node of its own, which has no name.
-        match (*node).sources.iter().filter_map(|source| source.as_ref()).find(is_offered) {
-            Some(weight) if (*node).name().is_empty() => {
-                loading::offer(weight.name(), (*node).op == ggml().ops.mul_mat_id && runs())
-            }
-            _ => belongs_to_experts(&*node) && runs(),
-        }
+        let mut sources = (*node).sources.iter().filter_map(|source| source.as_ref());
+        (*node).name().is_empty()
+            && sources.find(is_offered).is_some_and(|weight| {
+                let is_experts = (*node).op == ggml().mul_mat_id
+                    && (api.device_supports)(ggml().cpu_device(), node);
+                loading::offer(weight.name(), is_experts)
+            })
     })
 }
 
-/// Whether a node is a `MUL_MAT_ID` on cached weights, or the bias or activation that follows one.
-/// Claiming those too keeps a layer's experts in one split of the graph, which matters because each
-/// switch between back ends wakes all threads.
-///
-/// # Safety
-/// Its sources must be valid.
-unsafe fn belongs_to_experts(node: &Tensor) -> bool {
-    let ops = ggml().ops;
-    if ![ops.mul_mat_id, ops.add_id, ops.glu].contains(&node.op) {
-        return false;
-    }
-    // SAFETY: each of these operations has a first source.
-    unsafe {
-        let first = &*node.sources[0];
-        if node.op == ops.mul_mat_id {
-            return registry::find(first).is_some();
-        }
-        // A bias is added in place, which makes its node a view too.
-        belongs_to_experts(first)
-            || first.view_of.as_ref().is_some_and(|whole| belongs_to_experts(whole))
-    }
+/// llama.cpp makes one for each context, after those of its GPUs.
+extern "C" fn new_backend(_: Handle, _: *const c_char) -> Handle {
+    if guarded(false, loading::begin_context) { handle(&BACKEND) } else { null_mut() }
 }
 
-#[repr(C)]
-struct Backend {
-    table: Table,
-    graph: Graph,
-}
+extern "C" fn free_backend(_: Handle) {}
 
-extern "C" fn new_backend(_: Handle, _: *const c_char) -> *mut Backend {
-    guarded(null_mut(), || {
-        loading::forget_offers();
-        let table = table! {
-            backend::GUID => GUID.as_ptr(),
-            backend::NAME => name,
-            backend::FREE => free_backend,
-            backend::COMPUTE => compute_graph,
-            backend::DEVICE => handle(&COMPUTING_DEVICE),
-        };
-        Graph::new().map_or(null_mut(), |graph| Box::into_raw(Box::new(Backend { table, graph })))
-    })
-}
-
-unsafe extern "C" fn free_backend(backend: *mut Backend) {
-    // SAFETY: it came from `new_backend`, and ggml frees it once.
-    drop(unsafe { Box::from_raw(backend) });
-}
-
-unsafe extern "C" fn set_threads(backend: *mut Backend, threads: c_int) {
-    // SAFETY: it came from `new_backend`, and one thread at a time uses it.
-    unsafe { (*backend).graph.set_threads(threads) }
-}
-
-unsafe extern "C" fn compute_graph(backend: *mut Backend, nodes: Handle) -> c_int {
-    guarded(FAILED, || {
-        // SAFETY: the back end is as above. The scheduler has put every tensor in a buffer that
-        // `supports_buffer_type` accepts.
-        unsafe { compute::run(&mut (*backend).graph, nodes) }
-            .inspect_err(|cause| say(cause))
-            .map_or(FAILED, |()| SUCCESS)
-    })
+extern "C" fn compute_graph(_: Handle, _: Handle) -> c_int {
+    FAILED
 }

@@ -1,25 +1,17 @@
 //! What the plug-in exports: ggml's entry point, and a few functions for `moeplace.llama`.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
 use crate::abi::Handle;
 use crate::api::{Library, ggml};
-use crate::compute::IS_DRY_RUN;
 use crate::faults::{guarded, lock, stop};
-use crate::imports::Object;
 use crate::loading::{self, Scope};
 use crate::settings::Settings;
-use crate::{device, probe, registry};
-
-/// The mangled name of llama.cpp's `common_context_can_seq_rm`. At start-up that function decodes
-/// two tokens to see whether the KV cache can drop one, and then clears the KV cache. It never
-/// looks at the logits, so it needs no experts.
-const CACHE_TRIAL: &CStr = c"_Z25common_context_can_seq_rmP13llama_context";
-static REAL_CACHE_TRIAL: OnceLock<unsafe extern "C-unwind" fn(Handle) -> c_int> = OnceLock::new();
+use crate::{device, gpus, probe, registry};
 
 /// Checks the ggml of a `library` and hooks into it, once. Returns the registry.
 fn attach(library: Library) -> Result<Handle, String> {
@@ -27,37 +19,9 @@ fn attach(library: Library) -> Result<Handle, String> {
     let attach = || {
         let (version, layout) = probe::check(library)?;
         loading::redirect(library)?;
-        skip_experts_in_cache_trial(library);
         Ok(device::describe(version, layout).expose_provenance())
     };
     REGISTRY.get_or_init(attach).clone().map(std::ptr::with_exposed_provenance_mut)
-}
-
-fn skip_experts_in_cache_trial(library: Library) {
-    struct DryRun;
-    impl Drop for DryRun {
-        fn drop(&mut self) {
-            IS_DRY_RUN.set(false);
-        }
-    }
-    unsafe extern "C-unwind" fn trial(context: Handle) -> c_int {
-        IS_DRY_RUN.set(true);
-        let _until_the_end = DryRun;
-        // SAFETY: it is llama.cpp's own call.
-        unsafe { REAL_CACHE_TRIAL.wait()(context) }
-    }
-    if let Ok(real) = library.find(CACHE_TRIAL) {
-        // SAFETY: the symbol's name spells its argument, and its result is an enum. Nothing is
-        // unloaded while a program registers its back ends.
-        unsafe {
-            REAL_CACHE_TRIAL.get_or_init(|| {
-                std::mem::transmute::<Handle, unsafe extern "C-unwind" fn(Handle) -> c_int>(real)
-            });
-            for object in Object::all() {
-                object.redirect(CACHE_TRIAL, trial as _);
-            }
-        }
-    }
 }
 
 /// ggml calls this when it loads the plug-in. If the ggml is not supported, the program exits, as
@@ -70,6 +34,11 @@ pub extern "C" fn ggml_backend_init() -> Handle {
         settings.marker.as_ref().map(std::fs::remove_file);
         // SAFETY: null stands for the whole program.
         let registry = attach(unsafe { Library::new(null_mut()) })?;
+        if let Some(path) = &settings.gpu_list {
+            let list: Vec<_> = gpus::all().into_iter().map(gpus::Gpu::to_json).collect();
+            let written = std::fs::write(path, serde_json::Value::from(list).to_string());
+            written.map_err(|error| format!("{}: {error}", path.display()))?;
+        }
         STARTED.get_or_init(|| loading::start(Scope::Program, settings));
         Ok(registry)
     };

@@ -1,16 +1,16 @@
-//! A graph of nodes for ggml's own CPU back end, some of them rewritten to read from slots.
+//! The nodes of a graph that the CPU's back end is to compute, some of them rewritten to read from
+//! slots.
 //!
 //! Nodes are queued and then run together by a flush, because each run wakes all threads.
 
 use std::ffi::c_int;
-use std::ptr::{copy_nonoverlapping, null, null_mut};
+use std::ptr::copy_nonoverlapping;
 
 use moeplace_core::cache::PartPlace;
 
-use crate::abi::{ContextSettings, Handle, SUCCESS, Tensor};
-use crate::api::ggml;
+use crate::abi::{GraphStart, Handle, SUCCESS, Tensor};
+use crate::backends::Compute;
 
-const MAX_NODES: usize = 256;
 /// A flush is due once this many floats have been gathered, so that they stay in the CPU's cache.
 const MAX_GATHERED: usize = 1 << 18;
 
@@ -25,56 +25,52 @@ struct Product {
     destinations: Vec<*mut u8>,
 }
 
+/// A status of ggml's other than success: a failure, or a request to stop.
+pub struct Status(pub c_int);
+
+/// What a back end keeps between graphs.
+#[derive(Default)]
 pub struct Graph {
-    cpu: Handle,
-    context: Handle,
-    nodes: Handle,
-    count: usize,
+    nodes: Vec<*mut Tensor>,
     /// The first `used` are queued. The rest are kept so that their allocations can be reused.
     #[allow(clippy::vec_box, reason = "queued ones must not move")]
     products: Vec<Box<Product>>,
     used: usize,
     gathered: usize,
+    /// The back end, its own `graph_compute`, and the graph that it was given.
+    target: Option<(Handle, Compute, Handle)>,
 }
 
+// SAFETY: its pointers are used only during one call of `graph_compute`, on that call's thread.
+unsafe impl Send for Graph {}
+
 impl Graph {
-    pub fn new() -> Option<Self> {
-        let api = &ggml().api;
-        // SAFETY: the context has room for just this graph.
-        unsafe {
-            let cpu = Some((api.new_backend)(ggml().cpu_device(), null()))
-                .filter(|cpu| !cpu.is_null())?;
-            let bytes = (api.graph_overhead)(MAX_NODES, false);
-            let context =
-                (api.new_context)(ContextSettings { bytes, memory: null_mut(), no_alloc: true });
-            let nodes = (api.new_graph)(context, MAX_NODES, false);
-            Some(Self { cpu, context, nodes, count: 0, products: Vec::new(), used: 0, gathered: 0 })
-        }
+    /// Empties the queue, to fill it from a `graph` for the `backend`.
+    ///
+    /// # Safety
+    /// These must be the arguments of a call of `compute` that lasts as long as the result is used.
+    pub unsafe fn aim(&mut self, backend: Handle, compute: Compute, graph: Handle) -> &mut Self {
+        self.clear();
+        self.target = Some((backend, compute, graph));
+        self
     }
 
-    pub fn set_threads(&mut self, threads: c_int) {
-        let api = &ggml().api;
-        // SAFETY: a registry's function of this name has this signature, if it has one.
-        unsafe {
-            let registry = (api.device_registry)(ggml().cpu_device());
-            let found = (api.registry_function)(registry, c"ggml_backend_set_n_threads".as_ptr());
-            if let Some(set) =
-                std::mem::transmute::<Handle, Option<unsafe extern "C" fn(Handle, c_int)>>(found)
-            {
-                set(self.cpu, threads);
-            }
-        }
+    /// The nodes of the graph that the back end was given.
+    pub fn given(&self) -> Vec<*mut Tensor> {
+        // SAFETY: `aim` vouches for the graph.
+        let start = self.target.map(|(_, _, graph)| unsafe { &*graph.cast::<GraphStart>() });
+        // SAFETY: it has that many nodes.
+        let node = |start: &GraphStart, at: c_int| unsafe { *start.nodes.add(at as usize) };
+        start.iter().flat_map(|start| (0..start.n_nodes).map(|at| node(start, at))).collect()
     }
 
     /// Queues a `node` as it is.
     ///
     /// # Safety
     /// It, and all that it reads and writes, must be valid until the next flush.
-    pub unsafe fn push(&mut self, node: *mut Tensor) -> Result<(), String> {
-        // SAFETY: a full graph is flushed at once, so there is room.
-        unsafe { (ggml().api.add_node)(self.nodes, node) };
-        self.count += 1;
-        if self.count == MAX_NODES || self.gathered >= MAX_GATHERED { self.flush() } else { Ok(()) }
+    pub unsafe fn push(&mut self, node: *mut Tensor) -> Result<(), Status> {
+        self.nodes.push(node);
+        if self.gathered >= MAX_GATHERED { self.flush() } else { Ok(()) }
     }
 
     /// Queues a whole `MUL_MAT_ID` node, with its expert ids replaced by `slots`. Each is a slot of
@@ -87,7 +83,7 @@ impl Graph {
         node: &Tensor,
         place: PartPlace,
         slots: &[i32],
-    ) -> Result<(), String> {
+    ) -> Result<(), Status> {
         let used = slots.iter().copied().filter(|&slot| slot >= 0);
         let (first, last) = (used.clone().min().unwrap_or(0), used.max().unwrap_or(0));
         // SAFETY: the caller vouches for the node.
@@ -121,7 +117,7 @@ impl Graph {
         node: &Tensor,
         expert: &[u8],
         uses: &[(usize, usize)],
-    ) -> Result<(), String> {
+    ) -> Result<(), Status> {
         // SAFETY: the caller vouches for the node.
         let product = unsafe { self.next_product(node) };
         let [weights, input, ids] = &mut product.sources;
@@ -180,12 +176,23 @@ impl Graph {
     }
 
     /// Runs what is queued.
-    pub fn flush(&mut self) -> Result<(), String> {
-        if self.count == 0 {
+    pub fn flush(&mut self) -> Result<(), Status> {
+        let Some((backend, compute, graph)) = self.target.filter(|_| !self.nodes.is_empty()) else {
             return Ok(());
-        }
-        // SAFETY: whoever queued each node vouched for it until now.
-        let status = unsafe { (ggml().api.compute)(self.cpu, self.nodes) };
+        };
+        // The given graph runs them in place of its own nodes. It knows how often each tensor is
+        // used, so the back end fuses the same nodes as it would without the plug-in.
+        // SAFETY: whoever queued each node vouched for it until now. Only this call uses the graph,
+        // whose layout `probe` has checked.
+        let status = unsafe {
+            let start = graph.cast::<GraphStart>();
+            let own = ((*start).nodes, (*start).n_nodes);
+            ((*start).nodes, (*start).n_nodes) =
+                (self.nodes.as_mut_ptr(), self.nodes.len() as c_int);
+            let status = compute(backend, graph);
+            ((*start).nodes, (*start).n_nodes) = own;
+            status
+        };
         for Product { node, destinations, .. } in self.products[..self.used].iter().map(Box::as_ref)
         {
             for (row, &destination) in destinations.iter().enumerate().filter(|_| status == SUCCESS)
@@ -195,30 +202,17 @@ impl Graph {
             }
         }
         self.clear();
-        (status == SUCCESS)
-            .then_some(())
-            .ok_or_else(|| format!("ggml's CPU back end failed with status {status}"))
+        if status == SUCCESS { Ok(()) } else { Err(Status(status)) }
     }
 
     /// Drops what is queued.
-    pub fn clear(&mut self) {
-        // SAFETY: the graph is this object's own.
-        unsafe { (ggml().api.clear_graph)(self.nodes) };
+    fn clear(&mut self) {
+        self.nodes.clear();
         for product in &mut self.products[..self.used] {
             product.ids.clear();
             product.destinations.clear();
             product.gathered = Vec::new();
         }
-        (self.count, self.used, self.gathered) = (0, 0, 0);
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: both are this object's own.
-        unsafe {
-            (ggml().api.free_backend)(self.cpu);
-            (ggml().api.free_context)(self.context);
-        }
+        (self.used, self.gathered) = (0, 0);
     }
 }

@@ -1,146 +1,141 @@
-//! A served model: the mapping from llama.cpp's tensors to expert parts, and the model's cache.
+//! A served model: its weights, its cache, and whose turn it is to use that.
 
-use std::collections::HashMap;
-use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
 
-use moeplace_core::cache::{CacheSettings, ExpertCache};
-use moeplace_core::checkpoint::Checkpoint;
-use moeplace_core::replay::Recording;
+use moeplace_core::cache::{CacheError, CacheSettings, ExpertCache, ExpertCacheStats, Room};
 use moeplace_core::size::Size;
-use moeplace_core::storage::{Output, OutputKind};
 
-use crate::faults::say;
+use crate::calls::Calls;
+use crate::faults::{lock, say, stop};
+use crate::gpus::Gpu;
+use crate::journal::Journal;
 use crate::settings::Settings;
+use crate::signals;
 use crate::steps::Steps;
-
-/// One of a model's files, as llama.cpp has mapped it.
-pub struct Mapping {
-    pub path: PathBuf,
-    pub addresses: Range<usize>,
-}
-
-/// A tensor with one part of all of a layer's experts.
-#[derive(Clone, Copy)]
-pub struct Stack {
-    pub layer: usize,
-    /// The part's index, as the cache numbers it.
-    pub part: usize,
-    /// The size of this part for one expert.
-    pub bytes: usize,
-}
-
-/// The state of the current cache call. A layer's call spans one graph node per expert part.
-pub struct Calls {
-    pub steps: Steps,
-    /// `None` if the next node must begin a call.
-    pub layer: Option<usize>,
-    pub ids: Vec<i32>,
-    /// The parts served so far in this call, in the order of their nodes.
-    pub parts: Vec<usize>,
-}
+use crate::weights::Weights;
 
 pub struct Model {
     pub settings: Settings,
-    pub checkpoint: Arc<Checkpoint>,
-    pub mappings: Vec<Mapping>,
-    /// The cached tensors, keyed by their address in llama.cpp's mapping.
-    pub stacks: HashMap<usize, Stack>,
+    pub weights: Weights,
+    /// Whether it is the model of a program, which may be ended, rather than of a library's caller.
+    pub owns_process: bool,
     /// Held while a graph is computed, so that contexts take turns.
-    pub calls: Mutex<Calls>,
+    calls: Mutex<Calls>,
+    uploads_ended: Condvar,
     /// Locked only briefly, so that the cache can be saved at any time.
     pub cache: Mutex<ExpertCache>,
-    pub recording: Mutex<Recording>,
+    pub journal: Arc<Journal>,
+    is_known_slow: AtomicBool,
 }
 
 impl Model {
-    /// `in_host` has the name of each weight that stays in host memory, and whether the plug-in has
-    /// claimed it. Returns `None` if no routed expert was claimed.
+    /// `gpus` are those that the model's first context uses.
     pub fn new(
         settings: &Settings,
-        checkpoint: Checkpoint,
-        mappings: Vec<Mapping>,
-        in_host: &HashMap<String, bool>,
-    ) -> Result<Option<Self>, String> {
-        let (layers, experts) =
-            (checkpoint.profile().moe_layers.len(), checkpoint.profile().num_experts);
-        let (mut parts, mut stacks, mut other_bytes) =
-            (vec![Vec::new(); layers], HashMap::new(), 0);
-        for tensor in checkpoint.tensors() {
-            let Some(&is_claimed) = in_host.get(&tensor.name) else { continue };
-            let Some((layer, part)) =
-                is_claimed.then(|| checkpoint.stacked_part(&tensor.name)).flatten()
-            else {
-                other_bytes += tensor.bytes;
-                continue;
-            };
-            let (shard, offset) = tensor.position();
-            let stack =
-                Stack { layer, part: parts[layer].len(), bytes: tensor.bytes as usize / experts };
-            stacks.insert(mappings[shard].addresses.start + offset as usize, stack);
-            parts[layer].push(part);
+        weights: Weights,
+        gpus: &[Gpu],
+        owns_process: bool,
+    ) -> Result<Self, String> {
+        let journal = Journal::open(settings, &weights.checkpoint, owns_process)?;
+        let mut beside = weights.host_bytes;
+        if settings.looks_ahead {
+            beside += ExpertCache::look_ahead_bytes(&weights.checkpoint);
         }
-        let tables = checkpoint.lookup_tables().filter(|table| in_host.contains_key(&table.name));
-        other_bytes -= tables.map(|table| table.bytes).sum::<u64>();
-        let Some(last_layer) = parts.iter().rposition(|parts| !parts.is_empty()) else {
-            return Ok(None);
-        };
+        if !gpus.is_empty() && gpus.iter().all(|gpu| gpu.is_integrated) {
+            beside += weights.gpu_bytes + settings.gpu_cache_bytes;
+        }
+        let (mut cache, is_pinned) =
+            new_cache(settings, &weights, beside, gpus).map_err(|error| error.to_string())?;
+        match journal.state.as_ref().map_or(Ok(()), |state| cache.warm_from(state.path())) {
+            Err(_) if settings.state_is_disposable => {
+                say("the saved state does not fit this model, so it starts cold");
+            }
+            outcome => outcome.map_err(|error| error.to_string())?,
+        }
 
-        let served = parts.iter().filter(|parts| !parts.is_empty()).count() * experts;
-        let (checkpoint, Settings { memory, free_bytes, policy, looks_ahead, .. }) =
-            (Arc::new(checkpoint), settings);
-        let beside =
-            other_bytes + if *looks_ahead { ExpertCache::look_ahead_bytes(&checkpoint) } else { 0 };
-        let make = |room| CacheSettings {
-            policy: *policy,
-            parts: Some(parts),
-            ..CacheSettings::new(room)
-        };
-        let mut cache =
-            ExpertCache::beside(Arc::clone(&checkpoint), beside, *memory, *free_bytes, make)
-                .map_err(|error| error.to_string())?;
-        if let Some(path) = &settings.state {
-            cache = cache.warmed_from(path).map_err(|error| error.to_string())?;
-        }
-        let stats = cache.stats();
+        let (stats, experts) = (cache.stats(), weights.checkpoint.profile().num_experts);
+        let served = weights.parts.iter().filter(|parts| !parts.is_empty()).count() * experts;
         say(format_args!(
-            "caching {} of {served} experts ({:.0}%) in {}, beside {} of other weights",
+            "caching {} of {served} experts ({:.0}%) in {}{}, beside {} of other weights",
             stats.slots,
             100.0 * stats.slots as f64 / served as f64,
             Size(stats.memory_bytes),
+            if is_pinned { " of pinned memory" } else { "" },
             Size(beside),
         ));
-        let trace = settings.record.as_ref().map(|path| Output::repeated(OutputKind::Trace, path));
-        let folder = trace.and_then(Result::ok).map_or_else(std::env::temp_dir, |at| at.folder());
-        let steps = Steps::new(layers, last_layer, settings.record.is_some());
-        Ok(Some(Self {
+        let steps = Steps::new(weights.parts.len(), weights.last_layer, journal.trace.is_some());
+        Ok(Self {
             settings: settings.clone(),
-            checkpoint,
-            mappings,
-            stacks,
-            calls: Mutex::new(Calls { steps, layer: None, ids: Vec::new(), parts: Vec::new() }),
+            weights,
+            owns_process,
+            calls: Mutex::new(Calls::new(steps)),
+            uploads_ended: Condvar::new(),
             cache: Mutex::new(cache),
-            recording: Mutex::new(Recording::new(layers, experts, folder)),
-        }))
+            journal,
+            is_known_slow: AtomicBool::new(false),
+        })
     }
 
-    /// The addresses of what stays on disk until it is needed, in order: the experts that are
-    /// served, and lookup tables.
-    pub fn unread_ranges(&self) -> Vec<Range<usize>> {
-        let experts = self.checkpoint.profile().num_experts;
-        let tables = self.checkpoint.lookup_tables().map(|table| {
-            let (shard, offset) = table.position();
-            let start = self.mappings[shard].addresses.start + offset as usize;
-            start..start + table.bytes as usize
-        });
-        let mut ranges: Vec<_> = self
-            .stacks
-            .iter()
-            .map(|(&start, stack)| start..start + stack.bytes * experts)
-            .chain(tables)
-            .collect();
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges
+    /// Waits until no other thread computes with the cache, or uploads from it.
+    pub fn turn(&self) -> MutexGuard<'_, Calls> {
+        let is_taken = |calls: &mut Calls| {
+            calls.uploader.is_some_and(|uploader| uploader != thread::current().id())
+        };
+        let calls = self.uploads_ended.wait_while(lock(&self.calls), is_taken);
+        calls.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for this thread's uploads, and lets other threads have their turn.
+    pub fn end_uploads(&self) {
+        lock(&self.cache).finish_uploads();
+        lock(&self.calls).uploader = None;
+        self.uploads_ended.notify_all();
+    }
+
+    /// The counters, with those from before the program last unloaded the model.
+    pub fn stats(&self) -> ExpertCacheStats {
+        lock(&self.cache).stats().after(&lock(&self.journal.earlier))
+    }
+
+    /// Says why the model is slower than it should be, the first time.
+    pub fn note_slow(&self, cause: &str) {
+        if !self.is_known_slow.swap(true, Ordering::Relaxed) {
+            say(format_args!("WARNING: {cause}. The output is right, but it is slower"));
+        }
+    }
+
+    /// Reports that no later request can succeed. A program saves its files, and ends.
+    pub fn give_up(&self, cause: impl Display) {
+        if self.owns_process {
+            signals::wait_for_savers();
+            stop(cause);
+        }
+        say(cause);
+    }
+}
+
+/// Also returns whether its slots are pinned.
+fn new_cache(
+    settings: &Settings,
+    weights: &Weights,
+    beside: u64,
+    gpus: &[Gpu],
+) -> Result<(ExpertCache, bool), CacheError> {
+    let checkpoint = || Arc::clone(&weights.checkpoint);
+    let with = |room| CacheSettings {
+        policy: settings.policy,
+        parts: Some(weights.parts.clone()),
+        ..CacheSettings::new(room)
+    };
+    // Its slots take no memory until they are used.
+    let pageable =
+        ExpertCache::beside(checkpoint(), beside, settings.memory, settings.free_bytes, with)?;
+    let discrete = gpus.iter().find(|gpu| !gpu.is_integrated);
+    match discrete.and_then(|gpu| gpu.pinned(pageable.stats().memory_bytes as usize)) {
+        Some(buffer) => Ok((ExpertCache::new(checkpoint(), with(Room::Buffer(buffer)))?, true)),
+        None => Ok((pageable, false)),
     }
 }

@@ -5,15 +5,15 @@
 //! really uses.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 
 use crate::abi::word::{BufferType, backend, device, registry};
 use crate::abi::{
-    ContextSettings, DEVICE_CPU, DeviceProperties, FLAG_COMPUTE, Handle, TYPE_F32, TYPE_I32, Table,
-    Tensor,
+    ContextSettings, DEVICE_CPU, DeviceProperties, FLAG_COMPUTE, GraphStart, Handle, TYPE_F32,
+    TYPE_I32, Table, Tensor,
 };
-use crate::api::{Api, Ggml, Library, Ops};
+use crate::api::{Api, Ggml, Library};
 
 /// The size of the object header that ggml allocates with each tensor struct.
 const OBJECT_BYTES: usize = 32;
@@ -40,11 +40,13 @@ pub fn check(library: Library) -> Result<(i32, BufferType), String> {
     let unknown = |cause: &str| {
         format!(
             "this llama.cpp is not supported: {cause} (back-end API {version}); the builds that were \
-            tested are 9222 (API 2) and f5e6915c2 (API 3)"
+            tested are 9222 (API 2), and 11669 and f5e6915c2 (API 3)"
         )
     };
     let layout =
         BufferType::of_version(version).ok_or_else(|| unknown("its version is unknown"))?;
+    let mul_mat_id =
+        mul_mat_id(&api).ok_or_else(|| unknown("its tensors or graphs have another layout"))?;
     for (wrapper, expected) in wrappers(layout) {
         if position(library.find(wrapper)?) != Some(expected) {
             return Err(unknown(&format!("{} uses another layout", wrapper.to_string_lossy())));
@@ -53,17 +55,15 @@ pub fn check(library: Library) -> Result<(i32, BufferType), String> {
     if !has_known_properties(&api, cpu) {
         return Err(unknown("its devices' properties have another layout"));
     }
-    let ops = ops(&api).ok_or_else(|| unknown("its tensors have another layout"))?;
-    Ggml::install(api, ops, cpu);
+    Ggml::install(api, mul_mat_id, cpu);
     Ok((version, layout))
 }
 
-fn wrappers(buffer_type: BufferType) -> [(&'static CStr, usize); 24] {
+fn wrappers(buffer_type: BufferType) -> [(&'static CStr, usize); 26] {
     [
         (c"ggml_backend_reg_name", registry::NAME),
         (c"ggml_backend_reg_dev_count", registry::DEVICE_COUNT),
         (c"ggml_backend_reg_dev_get", registry::DEVICE),
-        (c"ggml_backend_reg_get_proc_address", registry::FUNCTION),
         (c"ggml_backend_dev_name", device::NAME),
         (c"ggml_backend_dev_description", device::DESCRIPTION),
         (c"ggml_backend_dev_memory", device::MEMORY),
@@ -77,6 +77,9 @@ fn wrappers(buffer_type: BufferType) -> [(&'static CStr, usize); 24] {
         (c"ggml_backend_dev_backend_reg", device::REGISTRY),
         (c"ggml_backend_name", backend::NAME),
         (c"ggml_backend_free", backend::FREE),
+        (c"ggml_backend_tensor_set_async", backend::SET_TENSOR_ASYNC),
+        (c"ggml_backend_tensor_get_async", backend::GET_TENSOR_ASYNC),
+        (c"ggml_backend_synchronize", backend::SYNCHRONIZE),
         (c"ggml_backend_graph_compute_async", backend::COMPUTE),
         (c"ggml_backend_get_device", backend::DEVICE),
         (c"ggml_backend_buft_name", buffer_type.name),
@@ -94,15 +97,17 @@ fn position(wrapper: *mut c_void) -> Option<usize> {
     }
     let table: Table = entries!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31);
     let mut scratch = [0_usize; 128];
+    // That makes it an empty tensor which is allocated, too.
+    scratch[std::mem::offset_of!(Tensor, data) / 8] = 1;
     let room = scratch.as_mut_ptr();
     CALLED.set(None);
-    // SAFETY: each wrapper takes its object and up to three integers or pointers, which the calling
+    // SAFETY: each wrapper takes its object and up to four integers or pointers, which the calling
     // convention passes in registers. It clears or passes on what they point to, and calls an entry
     // or returns a field. The entries ignore their arguments.
     let returned = unsafe {
         type Wrapper =
-            unsafe extern "C" fn(*const Table, *mut usize, *mut usize, *mut usize) -> usize;
-        std::mem::transmute::<*mut c_void, Wrapper>(wrapper)(&raw const table, room, room, room)
+            unsafe extern "C" fn(*const Table, *mut usize, *mut usize, usize, usize) -> usize;
+        std::mem::transmute::<*mut c_void, Wrapper>(wrapper)(&raw const table, room, room, 0, 0)
     };
     CALLED.get().or_else(|| table.iter().position(|&word| word == returned))
 }
@@ -121,9 +126,9 @@ fn has_known_properties(api: &Api, cpu: Handle) -> bool {
             == (DEVICE_CPU, 0, true)
 }
 
-/// Builds an expert's operations through ggml's public functions, and checks that [`Tensor`] reads
-/// them back correctly. Returns their enum values, or `None` if the layout differs.
-fn ops(api: &Api) -> Option<Ops> {
+/// Builds a `MUL_MAT_ID` through ggml's public functions, and checks that [`Tensor`] and
+/// [`GraphStart`] read it back correctly. Returns its enum value, or `None` if a layout differs.
+fn mul_mat_id(api: &Api) -> Option<c_int> {
     // SAFETY: the calls are as ggml documents them, in a context that has room for all. Its tensors
     // are read as `Tensor` only once they are known to be of that size.
     unsafe {
@@ -139,23 +144,20 @@ fn ops(api: &Api) -> Option<Ops> {
         let sources =
             [new(TYPE_F32, [4, 3, 5]), new(TYPE_F32, [4, 1, 7]), new(TYPE_I32, [2, 7, 1])];
         let product = (api.mul_mat_id)(context, sources[0], sources[1], sources[2]);
-        let biased = (api.add_id)(context, product, new(TYPE_F32, [3, 5, 1]), sources[2]);
-        let gated = (api.swiglu)(context, biased, biased);
-        (api.expand_graph)(
-            (api.new_graph)(context, 16, false),
-            (api.set_name)(product, c"probe".as_ptr()),
-        );
+        let graph = (api.new_graph)(context, 16, false);
+        (api.expand_graph)(graph, (api.set_name)(product, c"probe".as_ptr()));
 
-        let node = &*product;
+        let (node, start) = (&*product, &*graph.cast::<GraphStart>());
         let is_known = (node.kind, (*sources[2]).kind) == (TYPE_F32, TYPE_I32)
             && (node.lengths, node.strides) == ([3, 2, 7, 1], [4, 12, 24, 168])
             && node.sources[..3] == sources
             && (node.data, node.name(), node.flags)
                 == ((api.tensor_data)(product), "probe", FLAG_COMPUTE)
             && node.buffer.is_null()
+            && (start.n_nodes, start.nodes) == (1, (api.nodes)(graph))
             && CStr::from_ptr((api.op_name)(node.op)) == c"MUL_MAT_ID";
-        let ops = Ops { mul_mat_id: node.op, add_id: (*biased).op, glu: (*gated).op };
+        let op = node.op;
         (api.free_context)(context);
-        is_known.then_some(ops)
+        is_known.then_some(op)
     }
 }

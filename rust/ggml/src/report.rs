@@ -1,22 +1,22 @@
-//! The thread that keeps a model's counters, state and trace in their files.
+//! The thread that keeps a model's counters, state and trace in their files, and watches the model's
+//! own files.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use moeplace_core::checkpoint::CheckpointError;
 use moeplace_core::fork::Process;
-use moeplace_core::storage::{Output, OutputKind};
+use moeplace_core::storage::Output;
 
-use crate::faults::{guarded, lock, say};
+use crate::faults::{guarded, lock, say, stop};
 use crate::model::Model;
-use crate::signals;
+use crate::signals::{self, Saver, TICK};
 
-/// How often the thread checks whether the program is about to end.
-const TICK: Duration = Duration::from_millis(25);
 const STATS_INTERVAL: Duration = Duration::from_millis(200);
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The state and the trace are large, so the interval between saves starts at the first value and
 /// doubles up to the second.
 const SAVE_INTERVALS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
@@ -25,52 +25,26 @@ const SAVE_SHARE: u32 = 100;
 
 /// The handle of the reporter thread. Dropping it writes the files for the last time.
 pub struct Reporter {
+    model: Arc<Model>,
     running: Option<(Sender<()>, JoinHandle<()>)>,
     process: Process,
 }
 
 impl Reporter {
-    /// Starts the thread, or returns `None` if no file was asked for. With `guards_signals`, the
-    /// files are also written before a signal ends the program.
-    pub fn start(model: &Arc<Model>, guards_signals: bool) -> Result<Option<Self>, String> {
-        let settings = &model.settings;
-        if [&settings.stats, &settings.state, &settings.record].iter().all(|path| path.is_none()) {
-            return Ok(None);
-        }
-        let mut files = Files {
+    pub fn start(model: &Arc<Model>) -> Result<Self, String> {
+        let files = Files {
             model: Arc::clone(model),
             stats: String::new(),
             saved_uses: 0,
             has_failed: false,
         };
-        let ((stop, stopped), saver) = (mpsc::channel(), signals::Saver::new(guards_signals));
-        let work = move || {
-            saver.take_this_thread();
-            let (mut stats_due, mut interval) = (Instant::now(), SAVE_INTERVALS.0);
-            let mut save_due = stats_due + interval;
-            loop {
-                let is_last = stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout);
-                let (request, now) = (saver.request(), Instant::now());
-                let is_urgent = is_last || request.is_some();
-                if is_urgent || now >= stats_due {
-                    files.write_stats();
-                    stats_due = now + STATS_INTERVAL;
-                }
-                if is_urgent || now >= save_due {
-                    files.save();
-                    interval = (2 * interval).min(SAVE_INTERVALS.1);
-                    save_due = now + interval.max(now.elapsed() * SAVE_SHARE);
-                }
-                drop(request);
-                if is_last {
-                    break;
-                }
-            }
-        };
-        let thread =
-            thread::Builder::new().name("moeplace-report".into()).spawn(|| guarded((), work));
-        let thread = thread.map_err(|error| format!("cannot start a thread: {error}"))?;
-        Ok(Some(Self { running: Some((stop, thread)), process: Process::current() }))
+        let ((stop, stopped), saver) = (mpsc::channel(), Saver::new());
+        let work = move || guarded((), || files.keep(&saver, &stopped));
+        let thread = if model.owns_process { signals::guard() } else { Ok(()) }
+            .and_then(|()| thread::Builder::new().name("moeplace-report".into()).spawn(work))
+            .map_err(|error| format!("cannot start a thread: {error}"))?;
+        let (model, process) = (Arc::clone(model), Process::current());
+        Ok(Self { model, running: Some((stop, thread)), process })
     }
 }
 
@@ -79,7 +53,11 @@ impl Drop for Reporter {
         match self.running.take() {
             Some((stop, thread)) if self.process.is_current() => {
                 drop(stop);
-                let _ = thread.join();
+                if !signals::wait_until(|| thread.is_finished()) {
+                    say("a write does not end, so the files may lack the latest requests");
+                }
+                let stats = self.model.stats();
+                *lock(&self.model.journal.earlier) = stats;
             }
             // A forked child has no such thread, and the files are its parent's.
             inherited => std::mem::forget(inherited),
@@ -96,57 +74,91 @@ struct Files {
 }
 
 impl Files {
+    /// Returns once the sender of `stopped` is dropped.
+    fn keep(mut self, saver: &Saver, stopped: &Receiver<()>) {
+        signals::block_on_this_thread();
+        let (mut stats_due, mut interval) = (Instant::now(), SAVE_INTERVALS.0);
+        let (mut save_due, mut watch_due) = (stats_due + interval, stats_due + WATCH_INTERVAL);
+        for round in 0.. {
+            let is_last = stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout);
+            let (request, now, mut change) = (saver.request(), Instant::now(), None);
+            if !is_last && request.is_none() && now >= watch_due {
+                (change, watch_due) = (self.watch(round), now + WATCH_INTERVAL);
+            }
+            let is_urgent = is_last || request.is_some() || change.is_some();
+            if is_urgent || now >= stats_due {
+                self.write_stats();
+                stats_due = now + STATS_INTERVAL;
+            }
+            if is_urgent || now >= save_due {
+                let start = Instant::now();
+                if self.save() {
+                    signals::note_save(start.elapsed());
+                }
+                interval = (2 * interval).min(SAVE_INTERVALS.1);
+                save_due = now + interval.max(start.elapsed() * SAVE_SHARE);
+            }
+            drop(request);
+            match change {
+                Some(cause) => stop(cause),
+                None if is_last => break,
+                None => {}
+            }
+        }
+    }
+
+    /// Returns why the program cannot go on, if its model has changed. An idle server would otherwise
+    /// call itself healthy until its next request.
+    fn watch(&self, round: usize) -> Option<CheckpointError> {
+        let Model { weights, owns_process, .. } = &*self.model;
+        if weights.are_read_in_place(round) {
+            self.model.note_slow("llama.cpp reads some experts past the cache");
+        }
+        owns_process.then(|| weights.checkpoint.check().err())?.filter(CheckpointError::is_changed)
+    }
+
     fn write_stats(&mut self) {
         let model = Arc::clone(&self.model);
-        let Some(path) = &model.settings.stats else { return };
-        let stats = lock(&model.cache).stats();
-        let stats = if path.extension().is_some_and(|ending| ending == "prom") {
-            stats.metrics()
+        let Some(output) = &model.journal.counters else { return };
+        let stats = if output.path().extension().is_some_and(|ending| ending == "prom") {
+            model.stats().metrics()
         } else {
-            format!("{}\n", serde_json::Value::from(stats.named()))
+            format!("{}\n", serde_json::Value::from(model.stats().named()))
         };
-        if stats != self.stats
-            && self.write(OutputKind::Counters, path, |to| to.write(stats.as_bytes()))
-        {
+        if stats != self.stats && self.succeeded(output, output.write(stats.as_bytes())) {
             self.stats = stats;
         }
     }
 
-    fn save(&mut self) {
+    /// Returns whether there was anything new to save.
+    fn save(&mut self) -> bool {
         let (model, mut is_saved) = (Arc::clone(&self.model), true);
-        let stats = lock(&model.cache).stats();
-        let uses = 1 + stats.hits + stats.loads + lock(&model.recording).tokens();
+        let (stats, journal) = (model.stats(), &model.journal);
+        let uses = 1 + stats.hits + stats.loads + lock(&journal.recording).tokens();
         if uses == self.saved_uses {
-            return;
+            return false;
         }
-        if let Some(path) = &model.settings.state {
+        if let Some(output) = &journal.state {
             let saved = lock(&model.cache).saved();
-            is_saved &= self.write(OutputKind::State, path, |to| {
-                to.write(&saved.encode().map_err(io::Error::other)?)
-            });
+            let bytes = saved.encode().map_err(io::Error::other);
+            is_saved &= self.succeeded(output, bytes.and_then(|bytes| output.write(&bytes)));
         }
-        let recording = lock(&model.recording).recorded();
-        if let Some(path) = model.settings.record.as_ref().filter(|_| recording.tokens() > 0) {
-            is_saved &= self.write(OutputKind::Trace, path, |to| recording.save(to));
+        let recorded = lock(&journal.recording).recorded();
+        if let Some(output) = journal.trace.as_ref().filter(|_| recorded.tokens() > 0) {
+            is_saved &= self.succeeded(output, recorded.save(output));
         }
         if is_saved {
             self.saved_uses = uses;
         }
+        true
     }
 
-    /// Returns whether the file was written. A failure does not stop the model: it is reported
-    /// once, and the write is retried later.
-    fn write(
-        &mut self,
-        kind: OutputKind,
-        path: &Path,
-        fill: impl FnOnce(&Output) -> io::Result<()>,
-    ) -> bool {
-        let outcome = Output::repeated(kind, path).and_then(|output| fill(&output));
+    /// A failure does not stop the model: it is reported once, and the write is retried later.
+    fn succeeded(&mut self, output: &Output, outcome: io::Result<()>) -> bool {
         if let Err(error) = &outcome
             && !std::mem::replace(&mut self.has_failed, true)
         {
-            say(format_args!("{} cannot be written: {error}", path.display()));
+            say(format_args!("{} cannot be written: {error}", output.path().display()));
         }
         outcome.is_ok()
     }

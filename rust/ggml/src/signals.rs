@@ -4,25 +4,32 @@
 //! Some of llama.cpp's programs handle Ctrl-C with `_exit`, and others do not handle it. So our
 //! handler is installed in front of theirs. It must not block, as the interrupted thread may hold a
 //! lock that saving needs. It therefore only asks the reporter threads to save. When they are done
-//! they send the signal again, and our handler passes that one on.
+//! they send the signal again, and our handler passes that one on. If they take too long, a
+//! thread that touches no file does.
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::{null, null_mut};
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicUsize};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGHUP, SIGINT, SIGTERM, siginfo_t};
 use moeplace_core::fork::Process;
 
-use crate::model::Mapping;
+use crate::weights::Mapping;
 
 const TERMINATING_SIGNALS: [c_int; 3] = [SIGINT, SIGTERM, SIGHUP];
-/// The longest wait for a save. It is bounded because the waiting thread may hold a lock that
-/// saving needs.
-const SAVE_TIMEOUT_MS: u32 = 5000;
+/// The longest wait for a save, beyond what saves have needed. A write can block for ever, and the
+/// waiting thread may hold a lock that saving needs.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// How often threads check whether the program is about to end.
+pub const TICK: Duration = Duration::from_millis(25);
+
+/// The milliseconds that the latest save took, and whether one has been given up.
+static SAVE_MILLIS: AtomicU64 = AtomicU64::new(0);
+static IS_STUCK: AtomicBool = AtomicBool::new(false);
 
 /// By signal: the program's own action. Replaced entries are leaked, as a handler may still read
 /// them.
@@ -45,7 +52,6 @@ type Handler = unsafe extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
 /// The registration of a thread that saves files when the program exits.
 pub struct Saver {
-    guards_signals: bool,
     answered: AtomicUsize,
 }
 
@@ -53,40 +59,71 @@ pub struct Saver {
 pub struct Request;
 
 impl Saver {
-    pub fn new(guards_signals: bool) -> Self {
+    pub fn new() -> Self {
         static AT_EXIT: Once = Once::new();
         // SAFETY: the plug-in is never unloaded.
         AT_EXIT.call_once(|| _ = unsafe { libc::atexit(wait_for_savers) });
         SAVING_PROCESS.get_or_init(Process::current);
         SAVERS.fetch_add(1, SeqCst);
-        Self { guards_signals, answered: AtomicUsize::new(REQUESTS.load(SeqCst)) }
+        Self { answered: AtomicUsize::new(REQUESTS.load(SeqCst)) }
     }
 
-    /// Blocks the terminating signals on the calling thread. If the program's handler called `exit`
-    /// here, this thread would wait for itself.
-    pub fn take_this_thread(&self) {
-        if self.guards_signals {
-            // SAFETY: the set is initialised by `sigemptyset`, and the mask is this thread's own.
-            unsafe {
-                let mut set = std::mem::zeroed();
-                libc::sigemptyset(&raw mut set);
-                for signal in TERMINATING_SIGNALS {
-                    libc::sigaddset(&raw mut set, signal);
-                }
-                libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, null_mut());
-            }
-        }
-    }
-
-    /// Returns a request if a save is due. Call it often: it also reinstalls our handlers, as the
-    /// program may install its own at any time.
+    /// Returns a request if a save is due.
     pub fn request(&self) -> Option<Request> {
-        for signal in TERMINATING_SIGNALS.into_iter().filter(|_| self.guards_signals) {
-            chain_handler(signal, save_first);
-        }
         let requests = REQUESTS.load(SeqCst);
         (self.answered.swap(requests, SeqCst) != requests).then(|| Request)
     }
+}
+
+/// From now on, the files are saved before a signal ends the program.
+pub fn guard() -> std::io::Result<()> {
+    static IS_STARTED: AtomicBool = AtomicBool::new(false);
+    let work = || {
+        block_on_this_thread();
+        loop {
+            // The program may install its own handlers at any time.
+            TERMINATING_SIGNALS.into_iter().for_each(|signal| chain_handler(signal, save_first));
+            if !wait_until(|| HELD.load(SeqCst) == 0) {
+                release();
+            }
+            std::thread::sleep(TICK);
+        }
+    };
+    if !IS_STARTED.swap(true, SeqCst) {
+        std::thread::Builder::new().name("moeplace-signal".into()).spawn(work)?;
+    }
+    Ok(())
+}
+
+/// If the program's handler called `exit` on a thread that saves, that would wait for itself.
+pub fn block_on_this_thread() {
+    // SAFETY: the set is initialised by `sigemptyset`, and the mask is this thread's own.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&raw mut set);
+        for signal in TERMINATING_SIGNALS {
+            libc::sigaddset(&raw mut set, signal);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, null_mut());
+    }
+}
+
+/// A long trace takes longer to save, so it is waited for longer.
+pub fn note_save(time: Duration) {
+    SAVE_MILLIS.store(time.as_millis() as u64, SeqCst);
+    IS_STUCK.store(false, SeqCst);
+}
+
+/// Waits until a save `is_done`. Returns false if that takes too long, or has done so before.
+pub fn wait_until(is_done: impl Fn() -> bool) -> bool {
+    let end = Instant::now() + PATIENCE + 3 * Duration::from_millis(SAVE_MILLIS.load(SeqCst));
+    while !is_done() {
+        if IS_STUCK.fetch_or(Instant::now() > end, SeqCst) {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    true
 }
 
 impl Drop for Saver {
@@ -150,18 +187,20 @@ fn is_saved() -> bool {
     ANSWERS.load(SeqCst) >= SAVERS.load(SeqCst)
 }
 
-extern "C" fn wait_for_savers() {
+pub extern "C" fn wait_for_savers() {
     if ask_savers() {
-        for _ in (0..SAVE_TIMEOUT_MS).take_while(|_| !is_saved()) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        wait_until(is_saved);
     }
 }
 
 fn release_if_saved() {
-    if is_saved()
-        && let signal @ 1.. = HELD.swap(0, SeqCst)
-    {
+    if is_saved() {
+        release();
+    }
+}
+
+fn release() {
+    if let signal @ 1.. = HELD.swap(0, SeqCst) {
         IS_RELEASED.store(true, SeqCst);
         // SAFETY: neither call touches memory, and a handler may make both.
         unsafe { libc::kill(libc::getpid(), signal) };
@@ -188,7 +227,7 @@ unsafe extern "C" fn explain(signal: c_int, info: *mut siginfo_t, context: *mut 
             (*MAPPED.load(SeqCst)).iter().find(|(mapped, _)| mapped.contains(&address))
         {
             if IS_EXPLAINED.swap(true, SeqCst) {
-                std::thread::sleep(Duration::from_millis(SAVE_TIMEOUT_MS.into()));
+                std::thread::sleep(2 * PATIENCE);
             } else {
                 libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
                 wait_for_savers();

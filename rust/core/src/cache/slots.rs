@@ -194,7 +194,8 @@ impl Slots {
         #[allow(unsafe_code)]
         // SAFETY: the layout keeps each part of each slot within `memory`, which outlives the
         // readers. References to a cell borrow `self`, and exist only once its read has succeeded.
-        let progress = unsafe { self.readers.submit([Transfer { source, offset, target }], priority) };
+        let progress =
+            unsafe { self.readers.submit([Transfer { source, offset, target }], priority) };
         let state = &mut self.states[self.first[layer] + slot];
         state.cells[part] = Some(Cell { expert, read: Some((progress, priority)) });
         (state.whole, self.has_requests) = (None, true);

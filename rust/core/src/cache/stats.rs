@@ -65,6 +65,27 @@ impl ExpertCacheStats {
         self.hits as f64 / (self.hits + self.loads).max(1) as f64
     }
 
+    /// These counters, as if they had gone on from those of an `earlier` cache.
+    #[must_use]
+    pub fn after(mut self, earlier: &Self) -> Self {
+        for (own, before) in
+            [(&mut self.prefill, earlier.prefill), (&mut self.decode, earlier.decode)]
+        {
+            own.add([before.hits, before.loads, before.tokens].map(|count| count as usize), true);
+        }
+        Self {
+            hits: self.hits + earlier.hits,
+            loads: self.loads + earlier.loads,
+            prefetch_loads: self.prefetch_loads + earlier.prefetch_loads,
+            prefetch_hits: self.prefetch_hits + earlier.prefetch_hits,
+            prefetch_drops: self.prefetch_drops + earlier.prefetch_drops,
+            bytes_read: self.bytes_read + earlier.bytes_read,
+            uploaded_bytes: self.uploaded_bytes + earlier.uploaded_bytes,
+            stall_seconds: self.stall_seconds + earlier.stall_seconds,
+            ..self
+        }
+    }
+
     /// Each metric's name, Prometheus type, help text and value.
     fn figures(&self) -> [(&'static str, &'static str, &'static str, Value); 18] {
         let Self { prefill, decode, .. } = self;

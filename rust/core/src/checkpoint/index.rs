@@ -1,5 +1,7 @@
 //! [`Checkpoint`]: opening a model's files, and looking up its tensors and experts.
 
+use std::collections::HashSet;
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,10 +11,11 @@ use super::direct::PAGE;
 use super::error::{CheckpointError, InFile};
 use super::measure::measure;
 use super::readers::Readers;
+use super::shard::Shard;
 use super::shard_cache::{CacheStats, ShardCache};
 use super::{ExpertId, Part, RequestError, RouterTensors, Tensor, experts, locate};
 use crate::fork::PerProcess;
-use crate::model::ModelProfile;
+use crate::model::{Hints, ModelProfile};
 
 /// A model whose headers have been read, so that any tensor or expert can be located.
 pub struct Checkpoint {
@@ -38,25 +41,37 @@ impl Checkpoint {
         max_cached_shards: NonZeroUsize,
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
-        Self::read_headers(path, &locate::Files::find(path)?, max_cached_shards, top_k)
+        let files = locate::Files::find(path)?;
+        let read = Catalog::read(&files)?;
+        Self::of(path, files.entry(read.0.is_gguf), read, max_cached_shards, top_k)
     }
 
-    /// Opens the `shards` of a GGUF model, in the given order and whatever their names. The shard
-    /// cache is made large enough to keep all of them open.
-    pub fn from_shards(shards: Vec<PathBuf>) -> Result<Self, CheckpointError> {
-        let path = shards.first().cloned().unwrap_or_default();
-        let count = NonZeroUsize::new(shards.len()).ok_or("there is no file").in_file(&path)?;
-        Self::read_headers(&path, &locate::Files::of(path.clone(), shards), count, None)
+    /// Takes the `files` of a GGUF model that an engine has opened, in its order. Their names serve
+    /// only for messages, and what they say of their number is ignored. A tensor replaces one of the
+    /// same name in an earlier file.
+    pub fn from_open_files(files: Vec<(PathBuf, File)>) -> Result<Self, CheckpointError> {
+        let path = files.first().map(|(path, _)| path.clone()).unwrap_or_default();
+        let count = NonZeroUsize::new(files.len()).ok_or("there is no file").in_file(&path)?;
+        let index = |(path, file)| Shard::adopt(path, file).map(|(own, all)| (Arc::new(own), all));
+        let (shards, mut headers): (Vec<_>, Vec<_>) =
+            files.into_iter().map(index).collect::<Result<_, _>>()?;
+        let mut later = HashSet::new();
+        for header in headers.iter_mut().rev() {
+            header.split_count = None;
+            header.tensors.retain(|tensor| later.insert(tensor.name.clone()));
+        }
+        let paths: Vec<_> = shards.iter().map(|shard| shard.path.as_path()).collect();
+        let catalog = Catalog::merge(&paths, headers, || Ok(Hints::default()))?;
+        Self::of(&path, path.clone(), (catalog, shards), count, None)
     }
 
-    fn read_headers(
+    fn of(
         path: &Path,
-        files: &locate::Files,
+        entry: PathBuf,
+        (catalog, shards): (Catalog, Vec<Arc<Shard>>),
         max_cached_shards: NonZeroUsize,
         top_k: Option<usize>,
     ) -> Result<Self, CheckpointError> {
-        let (catalog, shards) = Catalog::read(files)?;
-        let entry = files.entry(catalog.is_gguf);
         let (profile, layouts) = measure(&catalog, top_k).in_file(path)?;
         let tensors = catalog.tensors;
         let cache = Arc::new(ShardCache::new(shards, max_cached_shards.get()));

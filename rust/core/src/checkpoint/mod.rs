@@ -44,7 +44,6 @@ pub use loads::{ExpertId, Loads, RequestError};
 pub use memmap2::Mmap;
 pub use pending::PendingRead;
 pub(crate) use routers::RouterTensors;
-pub use shard::shard_count;
 pub use shard_cache::CacheStats;
 pub use source::{FileStart, RemoteModel};
 pub use tensor::Tensor;

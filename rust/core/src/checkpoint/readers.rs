@@ -68,7 +68,8 @@ impl Shared {
                 self.bytes_read.fetch_add(bytes as u64, Ordering::Relaxed);
                 self.has_ended.notify_all();
                 state
-            } else if let Some(Job { transfer, progress, .. }) = state.queue.take(lowest, |_| true) {
+            } else if let Some(Job { transfer, progress, .. }) = state.queue.take(lowest, |_| true)
+            {
                 let target = transfer.target.clone();
                 let (mut state, ()) = self.unlocked(state, || self.read_alone(transfer, &progress));
                 if state.queue.finish(&target, &progress) {

@@ -47,7 +47,10 @@ struct Descriptor {
 
 impl Descriptor {
     fn open(path: &Path) -> Result<Self, CheckpointError> {
-        let file = open_regular(path).in_file(path)?;
+        Self::of(open_regular(path).in_file(path)?, path)
+    }
+
+    fn of(file: File, path: &Path) -> Result<Self, CheckpointError> {
         let inode = file.metadata().in_file(path)?.ino();
         Ok(Self { file, inode, is_new: AtomicBool::new(true) })
     }
@@ -86,7 +89,20 @@ pub(super) struct Shard {
 impl Shard {
     /// Reads a file's header, and closes the file again.
     pub fn index(path: &Path) -> Result<(Self, Header), CheckpointError> {
-        let (open, checksums) = (Descriptor::open(path)?, Checksums::default());
+        Self::read(path, &Descriptor::open(path)?)
+    }
+
+    /// Reads the header of a `file` that is open already, and keeps to that file.
+    pub fn adopt(path: PathBuf, file: File) -> Result<(Self, Header), CheckpointError> {
+        let open = Arc::new(Descriptor::of(file, &path)?);
+        open.is_new.store(false, Ordering::Relaxed);
+        let (shard, header) = Self::read(&path, &open)?;
+        *shard.shared.lock() = Shared { in_use: Arc::downgrade(&open), kept: Some(open) };
+        Ok((shard, header))
+    }
+
+    fn read(path: &Path, open: &Descriptor) -> Result<(Self, Header), CheckpointError> {
+        let checksums = Checksums::default();
         let first = Stamp::of(&open.file).in_file(path)?;
         let trusted = if first.has_settled() { open.version(first) } else { Version::default() };
         let mut reader = BufReader::with_capacity(1 << 16, Summing(&open.file, &checksums));
@@ -133,11 +149,6 @@ impl Shard {
     pub fn close(&self) {
         *self.shared.lock() = Shared::default();
     }
-}
-
-/// How many files a model is split into, going by the header of the one at `path`.
-pub fn shard_count(path: &Path) -> Result<usize, CheckpointError> {
-    Ok(Shard::index(path)?.1.split_count.unwrap_or(1).max(1) as usize)
 }
 
 pub(super) struct OpenShard {

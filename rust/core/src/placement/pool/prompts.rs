@@ -149,13 +149,20 @@ impl Pool {
     }
 
     /// Tries to have `count` slots free for the layer `borrower`, and returns how many are.
-    fn borrow(&mut self, prompts: &Prompts, current: usize, borrower: usize, count: usize) -> usize {
+    fn borrow(
+        &mut self,
+        prompts: &Prompts,
+        current: usize,
+        borrower: usize,
+        count: usize,
+    ) -> usize {
         let region = self.table.region_of(borrower);
         // An expert that the batch has yet to reach would only have to be read again.
         let reached = if self.is_long(prompts) { current } else { self.table.layers };
         for layers in [0..reached + 1, reached + 1..self.table.layers] {
             let short = count.saturating_sub(self.table.regions[region].free());
-            let may_lend = |layer| layers.contains(&layer) && (layer != borrower || layer == current);
+            let may_lend =
+                |layer| layers.contains(&layer) && (layer != borrower || layer == current);
             for slot in self.lenders(prompts, region, short, may_lend) {
                 self.vacate(region, slot);
                 self.stats[borrower].prefill.evictions += 1;
@@ -182,7 +189,12 @@ impl Pool {
             if may_lend(self.table.layer_of(key)) {
                 let worth = self.policy.worth(&self.table, key);
                 if prompts.is_guest[key as usize] {
-                    guests.push(Lender { worth, rank: prompts.uses[key as usize].into(), key, slot });
+                    guests.push(Lender {
+                        worth,
+                        rank: prompts.uses[key as usize].into(),
+                        key,
+                        slot,
+                    });
                 } else {
                     others.push(Lender { worth, rank: state.busy_until, key, slot });
                 }

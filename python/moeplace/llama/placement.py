@@ -1,0 +1,113 @@
+"""Which experts a llama.cpp command keeps on its GPUs.
+
+That is left to the user, or else to llama.cpp's `--fit`. moeplace decides only where neither does,
+so that a model which is too large for the GPU still starts.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import moeplace
+from moeplace import ModelProfile, PlanError
+from moeplace.llama import devices, flags
+
+# A build with linked-in back ends loads external ones only to parse a tensor override or a list of
+# devices. This override matches no tensor, but any override turns `--fit` off.
+_LOAD_BACK_ENDS = {flags.OVERRIDE.variable: "^$=CPU"}
+_FITTING_PROGRAMS = ("llama-server", "llama-cli", "llama-completion", "llama-perplexity")
+
+
+class Additions(NamedTuple):
+    words: list[str]
+    variables: dict[str, str]
+    notice: str | None = None
+
+
+def additions(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    profile: ModelProfile | None,
+    memory: int | None,
+) -> Additions:
+    """What to add to a command. `profile` is its model's, if that is known."""
+
+    def value(option: flags.Option) -> str | None:
+        return flags.value(command, environment, option)
+
+    program = Path(command[0]).name
+    if value(flags.OVERRIDE) is not None:
+        return Additions([], {})
+    if value(flags.CPU_MOE) is not None or value(flags.N_CPU_MOE) is not None:
+        return Additions([], _LOAD_BACK_ENDS)
+    fits = (
+        program in _FITTING_PROGRAMS
+        and flags.is_on(value(flags.FIT) or "on")
+        and value(flags.GPU_LAYERS) in (None, "auto", "-1")
+        and value(flags.TENSOR_SPLIT) is None
+    )
+    if value(flags.RPC) is not None:
+        return Additions([], {}) if fits else _on_cpu(program, None)
+    # Any other program might not know the flag that asks for them.
+    gpus = devices.used_by(command) if program.startswith("llama-") else None
+    if gpus is None:
+        return _on_cpu(program, None)
+    if not gpus:
+        return Additions([], _LOAD_BACK_ENDS)
+    names = value(flags.DEVICE) or ",".join(gpu.name for gpu in gpus)
+    untouched = Additions([], {flags.DEVICE.variable: names})
+    # `--fit` would fill an integrated GPU, whatever the cap.
+    if fits and not gpus[0].is_integrated:
+        return untouched
+    layers = None if profile is None else _cpu_layers(command, environment, profile, gpus, memory)
+    if layers == 0:
+        return untouched
+    return _on_cpu(program, layers)._replace(notice=_notice(gpus[0], layers))
+
+
+def _cpu_layers(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    profile: ModelProfile,
+    gpus: Sequence[devices.Gpu],
+    memory: int | None,
+) -> int | None:
+    """The value for `--n-cpu-moe`, or None for all layers."""
+    hardware = devices.hardware(gpus)
+    if not hardware.unified:
+        free = sum(gpu.free_bytes for gpu in gpus) - flags.gpu_cache_bytes(command, environment)
+        hardware = replace(hardware, device_free_bytes=max(free, 1), device_total_bytes=None)
+    context = flags.number(command, environment, flags.CONTEXT)
+    if not context and Path(command[0]).name != "llama-bench":
+        context = profile.max_context_tokens
+    try:
+        made = moeplace.plan(
+            profile,
+            runtime="llama.cpp",
+            hardware=hardware,
+            context_tokens=context,
+            memory=memory if hardware.unified else None,
+        )
+    except PlanError:
+        return None
+    if made.residency == "fully_resident":
+        return 0
+    # Several GPUs divide the layers by their number, so the last would get all of the experts.
+    return int(dict(made.settings)["--n-cpu-moe"]) if len(gpus) == 1 else None
+
+
+def _on_cpu(program: str, layers: int | None) -> Additions:
+    """llama-bench reads no variables. For the others they are better: they pass through a script."""
+    if program == "llama-bench":
+        return Additions(["-ot", "exps=CPU"] if layers is None else ["-ncmoe", str(layers)], {})
+    if layers is None:
+        return Additions([], {flags.OVERRIDE.variable: "exps=CPU"})
+    return Additions([], {flags.N_CPU_MOE.variable: str(layers), **_LOAD_BACK_ENDS})
+
+
+def _notice(gpu: devices.Gpu, layers: int | None) -> str:
+    which, flag = "all experts", "--cpu-moe"
+    if layers is not None:
+        which, flag = f"the experts of the first {layers} layers", f"--n-cpu-moe {layers}"
+    return f"{which} stay off {gpu.name} to leave room, as with {flag}"
