@@ -162,11 +162,11 @@ def write_lora(path, family):
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 4.0)
     for layer in range(LAYERS):
-        for name, stack in (
-            ("ffn_up_exps", [EXPERTS]),
-            ("ffn_down_exps", [EXPERTS]),
-            ("attn_q", []),
-        ):
+        own = _mixer(family, layer) | _feed_forward(family, layer)
+        for name in ("ffn_up_exps", "ffn_down_exps", "attn_q"):
+            if f"{name}.weight" not in own:
+                continue
+            stack = own[f"{name}.weight"][:-2]
             for end, shape in (("a", (4, HIDDEN)), ("b", (WIDTH, 4))):
                 values = rng.standard_normal((*stack, *shape), np.float32) / 8
                 writer.add_tensor(f"blk.{layer}.{name}.weight.lora_{end}", values)

@@ -1,6 +1,7 @@
 """llama.cpp's own programs, with and without moeplace."""
 
 import json
+import mmap
 import os
 import re
 import signal
@@ -14,6 +15,9 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 BUILDS = [
     Path(folder) for folder in os.environ.get("MOEPLACE_LLAMA_BUILDS", "").split(":") if folder
 ]
@@ -26,6 +30,17 @@ def command_line(program, flags, ours):
     if ours is None:
         return list(map(str, [program, *flags, "--no-repack"]))
     return list(map(str, [*MOEPLACE, *ours, "--", program, *flags]))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def counts(file):
+    return json.loads(file.read_text())
 
 
 class Server:
@@ -63,6 +78,15 @@ class Server:
             self.log = self._log.read().decode(errors="replace")
             self._log.close()
 
+    def eventual_log(self, text):
+        """Waits until the running server has logged some `text`, and returns its log."""
+
+        def so_far():
+            return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
+
+        eventually(lambda: text in so_far())
+        return so_far()
+
     def ask(self, route, body=None):
         data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}/{route}", data, headers)
@@ -92,9 +116,28 @@ def probabilities_of(answer):
     return [[(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in steps]
 
 
-def least_memory(build, model, *flags):
+def least_memory(build, model, *flags, env=None):
     """What a cap that is too small names."""
-    command = command_line(build / "llama-server", ["-m", model, *flags], ["--memory", "1K"])
-    refusal = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    command = command_line(build / "llama-server", ["-m", model, *flags, "--host", "127.0.0.1", "--port", 0], ["--memory", "1K"])
+    refusal = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120)
     assert refusal.returncode == 2
     return int(re.search(r"moeplace: memory is too small: .* (\d+) bytes", refusal.stderr)[1])
+
+
+def mapped_expert_pages(server, model):
+    """How many pages that hold only experts the server has ever read through its mapping."""
+    page, process = mmap.PAGESIZE, Path(f"/proc/{server.process.pid}")
+    stacks = [t for t in gguf.GGUFReader(model).tensors if t.name.endswith("_exps.weight")]
+    count = 0
+    with (process / "pagemap").open("rb") as table:
+        for line in (process / "maps").read_text().splitlines():
+            if not line.endswith(str(model)):
+                continue
+            span, _, offset = line.split()[:3]
+            (start, end), first = (int(at, 16) // page for at in span.split("-")), int(offset, 16)
+            entries = np.frombuffer(os.pread(table.fileno(), 8 * (end - start), 8 * start), "u8")
+            offsets = first + page * np.flatnonzero(entries >> 63)
+            for stack in stacks:
+                within = offsets - stack.data_offset
+                count += np.sum((within >= 0) & (within + page <= stack.n_bytes))
+    return count

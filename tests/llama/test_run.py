@@ -6,27 +6,15 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 
 import numpy as np
 import pytest
 
 from ggufs import EXPERTS, LAYERS, TOP_K, granite
 from moeplace import ModelProfile, Trace
-from programs import Server, command_line
+from programs import Server, command_line, counts, eventually
 
 PROMPT = list(range(3, 43))
-
-
-def counts(file):
-    return json.loads(file.read_text())
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_start_up_reads_no_experts(build, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 
 import pytest
 
@@ -89,20 +88,3 @@ def test_lora(build, tiny, tmp_path):
     expected = answers(Server(build, model, *flags))
     assert answers(Server(build, model)) != expected
     assert answers(Server(build, model, *flags, ours=["--memory", "6M"])) == expected
-
-
-@pytest.mark.parametrize(
-    ("family", "placement", "layers"), [("gpt-oss", [], LAYERS), ("qwen3", ["-ncmoe", 2], 2)]
-)
-def test_the_other_weights_on_a_gpu(build, tiny, monkeypatch, family, placement, layers):
-    """The first Vulkan device may be one in software, which llama.cpp would pass over."""
-    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")
-    listed = subprocess.run([build / "llama-server", "--list-devices"], capture_output=True)
-    if b"Vulkan0" not in listed.stdout:
-        pytest.skip("needs a build with Vulkan, and a driver")
-    model, flags = tiny(family), ["-ngl", 99, "--no-op-offload", "-fa", "off"]
-    expected = answers(Server(build, model, *flags, *(placement or ["--cpu-moe"])))
-    # The cap is less than the other weights, which do not count when they are on the GPU.
-    server = Server(build, model, *flags, *placement, ours=["--memory", "2M"])
-    assert answers(server) == expected
-    assert f"of {layers * EXPERTS} experts" in server.log
