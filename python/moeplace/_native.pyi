@@ -489,6 +489,8 @@ class Checkpoint:
         top_k: int | None = None,
         part_order: Sequence[str] = (),
     ) -> Self: ...
+    @staticmethod
+    def _of_files(paths: Sequence[Path]) -> Checkpoint: ...
     @property
     def profile(self) -> ModelProfile:
         """The model's layers, experts and sizes."""
@@ -1250,6 +1252,13 @@ def planned_caches(plan: str, profile: ModelProfile) -> str:
 def planned_speed(plan: str, profile: ModelProfile, inputs: str) -> str:
     """Estimates a `plan`'s speed, and returns it as JSON. `inputs` is a JSON pair: the machine's
     bandwidths, and the miss rates from a trace or null.
+    """
+
+def llama_limits(
+    profile: ModelProfile, request: str, cap: int | None, batch_tokens: int | None
+) -> tuple[int, int, int]:
+    """Returns llama-server's cap on weights in host memory, its context, and its batch size or 0 for
+    its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
     """
 
 def cache_bytes(profile: ModelProfile, free_bytes: int | None) -> int:

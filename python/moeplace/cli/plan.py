@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,6 +24,7 @@ from moeplace.cli import traffic
 from moeplace.cli.inputs import naming, read_text
 from moeplace.cli.plan_report import describe_forecast, print_plan
 from moeplace.cli.run_records import read_run_records
+from moeplace.llama import devices
 from moeplace.planning.forecast import forecast
 from moeplace.planning.planner import as_headroom
 from moeplace.sizes import as_bytes, as_count
@@ -109,6 +111,8 @@ def run(arguments: argparse.Namespace) -> None:
     if (concurrency or arguments.warmup) and not paths:
         raise ValueError(f"{'--concurrency' if concurrency else '--warmup'} needs --trace")
     profile = ModelProfile.load(model)
+    if profile.storage == "gguf" and arguments.device_memory is None:
+        settings["hardware"] = _hardware(arguments, lambda: devices.detect(["llama-server"]))
     chosen = plan(profile, **settings)
     if arguments.measure:
         is_here = profile.name and Path(profile.name).exists()
@@ -170,7 +174,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{error}; --worker takes {', '.join(WorkerType)}") from error
     settings: dict[str, Any] = {
-        "hardware": _hardware(arguments),
+        "hardware": _hardware(arguments, Hardware.detect),
         "runtime": runtime,
         "worker": worker,
         "fill_spare": not arguments.no_fill_spare,
@@ -207,7 +211,7 @@ def _given_rates(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _hardware(arguments: argparse.Namespace) -> Hardware:
+def _hardware(arguments: argparse.Namespace, detect: Callable[[], Hardware]) -> Hardware:
     given: dict[str, Any] = {}
     if arguments.device_memory is not None:
         free = _bytes("--device-memory", arguments.device_memory)
@@ -218,7 +222,7 @@ def _hardware(arguments: argparse.Namespace) -> Hardware:
         given["device_name"] = arguments.device_name
     if arguments.unified and given.keys() - {"device_name"}:
         return Hardware(**given, unified=True)
-    detected = Hardware.detect()
+    detected = detect()
     if arguments.unified:
         return Hardware(host_free_bytes=detected.host_free_bytes, unified=True)
     return replace(detected, **given, unified=detected.unified and arguments.device_memory is None)

@@ -19,6 +19,7 @@ _CONTENTS = {
     "lookup_tables": ("T", "lookup tables", "blue"),
     "mtp": ("M", "multi-token prediction layers", "magenta"),
     "kv_cache": ("K", "KV cache", "yellow"),
+    "batch": ("B", "buffers for a prompt's larger batches", "cyan"),
     "experts": ("E", "experts", "green"),
     "staging": ("S", "buffers for reads and copies", "cyan"),
     "rounding": ("R", "rounding of pinned buffers", "red"),
@@ -52,6 +53,9 @@ def print_plan(
     console.print(_placement(plan, profile), style="bold")
     if command and plan.worker != WorkerType.Prefill:
         console.print(_speed(speed) + ("" if replayed else _typical_misses(speed)))
+        if speed.first_token_seconds is not None:
+            wait = _duration(speed.first_token_seconds)
+            console.print(f"A prompt of {speed.prompt_tokens:,} tokens takes about {wait}.")
         if assumed := speed.assumed_rates:
             rates = " and ".join(f"{r / 1e9:g} GB/s for {_CHANNELS[c]}" for c, r in assumed.items())
             flags = [f"--{channel}-rate" for channel in assumed]
@@ -136,13 +140,18 @@ def _placement(plan: Plan, profile: ModelProfile) -> str:
     return f"{start}, the experts are {', '.join(shares)}. {others}."
 
 
-def _speed(speed: Speed) -> str:
-    def rounded(rate: float) -> str:
-        return f"{float(f'{rate:.2g}'):g}"
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.2g}'):g}"
 
+
+def _duration(seconds: float) -> str:
+    return f"{_rounded(seconds)} s" if seconds < 120 else f"{_rounded(seconds / 60)} minutes"
+
+
+def _speed(speed: Speed) -> str:
     return (
-        f"Expect {rounded(speed.slowest)} to {rounded(speed.fastest)} tokens a second for one "
-        f"request, limited by {_CHANNELS[speed.bottleneck]}."
+        f"Expect about {_rounded(speed.tokens_per_second)} tokens a second for one request, "
+        f"limited by {_CHANNELS[speed.bottleneck]}."
     )
 
 

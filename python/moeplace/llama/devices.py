@@ -2,9 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +15,7 @@ from moeplace.llama import flags, plugin
 from moeplace.planning import host
 from moeplace.planning.hardware import Hardware
 
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 30
 
 
 class Gpu(NamedTuple):
@@ -38,6 +41,12 @@ def used_by(command: Sequence[str]) -> list[Gpu] | None:
     return list(discrete.values()) or found[:1]
 
 
+def detect(command: Sequence[str]) -> Hardware:
+    """This machine as a llama.cpp command sees it, or else as `Hardware.detect` does."""
+    gpus = used_by(command)
+    return Hardware.detect() if gpus is None else hardware(gpus)
+
+
 def hardware(gpus: Sequence[Gpu]) -> Hardware:
     """This machine, with the first of `gpus`."""
     free = host.free_bytes()
@@ -55,6 +64,8 @@ def hardware(gpus: Sequence[Gpu]) -> Hardware:
 
 def _listed(program: str) -> list[Gpu] | None:
     """The plug-in describes them, as `--list-devices` does not say which are integrated."""
+    if sys.platform != "linux":
+        return None
     with tempfile.TemporaryDirectory(prefix="moeplace-") as folder:
         answer = Path(folder, "gpus.json")
         # A variable such as LLAMA_ARG_HF_REPO must not start any work.
@@ -66,14 +77,20 @@ def _listed(program: str) -> list[Gpu] | None:
         variables["GGML_BACKEND_PATH"] = str(plugin.library())
         variables[f"{plugin.PREFIX}GPU_LIST"] = str(answer)
         try:
-            subprocess.run(
-                [program, "--list-devices"],
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_PATIENCE_SECONDS,
-                check=False,
-            )
+            _run([program, "--list-devices"], variables)
             return [Gpu(**fields) for fields in json.loads(answer.read_bytes())]
         except (OSError, subprocess.TimeoutExpired):
             return None
+
+
+def _run(command: Sequence[str], variables: dict[str, str]) -> None:
+    """The program may be a script, so whatever it starts is ended with it."""
+    null = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, env=variables, stdin=null, stdout=null, stderr=null, process_group=0
+    ) as process:
+        try:
+            process.wait(_PATIENCE_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

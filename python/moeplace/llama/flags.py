@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+DEFAULT_BATCH = 2048
 _OFF = ("0", "off", "false", "disabled")
 _READS_ALL = "makes llama.cpp read all experts into memory"
 # These flags take free text, which may itself look like a flag.
@@ -85,10 +86,15 @@ def _has(command: Sequence[str], *flags: str) -> bool:
     return any(flag in flags for flag, _ in _pairs(command))
 
 
+def values(command: Sequence[str], environment: Mapping[str, str], option: Option) -> list[str]:
+    """All that is given for an option, in llama.cpp's order. A switch gets the next word."""
+    inherited = [environment[option.variable]] if option.variable in environment else []
+    return inherited + [word for flag, word in _pairs(command) if flag in option.flags]
+
+
 def value(command: Sequence[str], environment: Mapping[str, str], option: Option) -> str | None:
-    """What llama.cpp will take for an option, if it is given. A switch gets the next word."""
-    given = [word for flag, word in _pairs(command) if flag in option.flags]
-    return given[-1] if given else environment.get(option.variable)
+    """The one that counts, if any."""
+    return next(reversed(values(command, environment, option)), None)
 
 
 def number(command: Sequence[str], environment: Mapping[str, str], option: Option) -> int | None:

@@ -42,7 +42,7 @@ def additions(
     if value(flags.CPU_MOE) is not None or value(flags.N_CPU_MOE) is not None:
         return Additions([], _LOAD_BACK_ENDS)
     fits = (
-        program in _FITTING_PROGRAMS
+        program.startswith(_FITTING_PROGRAMS)
         and flags.is_on(value(flags.FIT) or "on")
         and value(flags.GPU_LAYERS) in (None, "auto", "-1")
         and value(flags.TENSOR_SPLIT) is None

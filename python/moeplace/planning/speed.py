@@ -16,7 +16,9 @@ Channel = Literal["device", "host", "link", "disk"]
 
 @dataclass(frozen=True)
 class Speed:
-    """An estimate for decoding one request with a short context. Its figures are for one token."""
+    """An estimate for decoding one request with a short context. Its figures are for one token,
+    except for the last two.
+    """
 
     tokens_per_second: float
     slowest: float
@@ -31,6 +33,10 @@ class Speed:
     is_typical: bool
     """Whether the hit rate is that of typical traffic, rather than of a trace."""
     assumed_rates: dict[Channel, int]
+    prompt_tokens: int | None = None
+    """The length of a long prompt. It is estimated only for llama.cpp."""
+    first_token_seconds: float | None = None
+    """The wait for the first token after that prompt."""
 
 
 def estimate_speed(

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from moeplace import Plan, extras
-from moeplace.engines import UNLIMITED, Engine
+from moeplace import extras
+from moeplace.engines import Engine
 from moeplace.llama import flags, plugin
 from moeplace.serving import api_key
 from moeplace.serving.worker import Job
@@ -27,13 +27,6 @@ _RESERVED_FLAGS = {
         "moeplace could not reach the server; use a reverse proxy",
     ),
 }
-# For each flag of a plan: what shows that the user has decided that already.
-_LLAMA_CHOICES = {
-    "--ctx-size": {"-c", "--ctx-size", "LLAMA_ARG_CTX_SIZE"},
-    "--n-gpu-layers": {"-ngl", "--gpu-layers", "--n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"},
-    "--n-cpu-moe": {"-ncmoe", "--n-cpu-moe", "-cmoe", "--cpu-moe", "-ot", "--override-tensor"}
-    | {"LLAMA_ARG_N_CPU_MOE", "LLAMA_ARG_CPU_MOE", "LLAMA_ARG_OVERRIDE_TENSOR"},
-}
 
 
 def check(engine: Engine, own_flags: Sequence[str], llama_server: str | None) -> None:
@@ -47,18 +40,17 @@ def check(engine: Engine, own_flags: Sequence[str], llama_server: str | None) ->
         extras.require("mlx" if engine == "mlx" else "serve", f"serving with {engine}")
         return
     plugin.library()
-    flags.refuse_conflicts([_llama_server(llama_server), *own_flags], os.environ)
+    flags.refuse_conflicts([find_llama_server(llama_server), *own_flags], os.environ)
 
 
 def command(
     engine: Engine,
     job: Job,
-    plan: Plan,
     address: tuple[str, int],
     own_flags: Sequence[str],
     llama_server: str | None,
 ) -> list[str]:
-    """`own_flags` are the user's, for the engine."""
+    """`own_flags` are for the engine."""
     listen = ["--host", address[0], "--port", str(address[1])]
     if engine == "mlx":
         module = "moeplace.serving.mlx_server"
@@ -67,11 +59,11 @@ def command(
         # Run with -m, its classes would not be found by name in the processes that it spawns.
         program = "from moeplace.serving.transformers_server import main; main()"
         return [*_PYTHON, "-c", program, *own_flags, *listen, "--", job.name]
-    ours = ["--policy", job.policy, "--stats", job.counters, "--memory", _llama_memory(job, plan)]
-    ours += ["--state", job.state] if job.state else []
-    theirs = [_llama_server(llama_server), "--model", job.path, *listen]
+    ours = ["--policy", job.policy, "--stats", job.counters, "--memory", str(job.memory)]
+    ours += ["--disposable-state", "--state", job.state] if job.state else []
+    theirs = [find_llama_server(llama_server), "--model", job.path, *listen]
     theirs += [] if {"-a", "--alias"} & _names(own_flags) else ["--alias", job.name]
-    theirs += [*_planned_llama_flags(plan, own_flags), *own_flags]
+    theirs += own_flags
     return [*_PYTHON, "-m", "moeplace", "run", *ours, "--", *theirs]
 
 
@@ -90,7 +82,7 @@ def _names(own_flags: Sequence[str]) -> set[str]:
     return {word.partition("=")[0].replace("_", "-") for word in own_flags if word.startswith("-")}
 
 
-def _llama_server(named: str | None) -> str:
+def find_llama_server(named: str | None) -> str:
     if found := shutil.which("llama-server" if named is None else named):
         return found
     if named is not None:
@@ -99,25 +91,3 @@ def _llama_server(named: str | None) -> str:
         "a GGUF model needs llama-server, which is not on the PATH: name it with --llama-server, "
         "or install it with conda install -c conda-forge llama.cpp"
     )
-
-
-def _llama_memory(job: Job, plan: Plan) -> str:
-    if job.memory is not None:
-        return str(job.memory)
-    planned = plan.launch_command()
-    # A plan in which all experts fit has no cap. The plug-in takes no more than they need.
-    return planned[planned.index("--memory") + 1] if plan.expert_cache else str(UNLIMITED)
-
-
-def _planned_llama_flags(plan: Plan, own_flags: Sequence[str]) -> list[str]:
-    words = plan.launch_args()
-    planned = dict(zip(words[::2], words[1::2], strict=True))
-    if plan.compute_tier == "device":
-        # Unless it is told, `moeplace run` keeps all experts off the GPU.
-        planned.setdefault("--n-cpu-moe", "0")
-    else:
-        # llama.cpp may find a GPU of a kind that the planner does not detect.
-        planned.pop("--n-gpu-layers", None)
-    decided = _names(own_flags) | set(os.environ)
-    kept = [item for item in planned.items() if not _LLAMA_CHOICES.get(item[0], set()) & decided]
-    return [word for item in kept for word in item]

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import moeplace
-from moeplace import Checkpoint, Hardware, ModelProfile, Plan, hub
+from moeplace import Checkpoint, Hardware, ModelProfile, hub
 from moeplace.engines import UNLIMITED, Engine, engine_for
+from moeplace.llama import serving as llama
 from moeplace.serving import addresses, commands
 from moeplace.serving.process import EngineProcess
 from moeplace.serving.state import make_states_private, state_file
@@ -120,12 +121,12 @@ class Server:
 def running(options: Options) -> Iterator[Server]:
     """Plans, downloads if it must, and starts the engine. Within `with`, that is ready."""
     make_states_private()
-    profile = ModelProfile.load(options.model)
+    checkpoint = llama.checkpoint_with_shards(options.model, ["", *options.engine_flags])
+    profile = checkpoint.profile if checkpoint else ModelProfile.load(options.model)
     engine = options.engine or engine_for(profile)
-    plan = _plan(profile, engine, options)
-    commands.check(engine, options.engine_flags, options.llama_server)
+    memory, planned_flags = _plan(profile, engine, options)
     path = hub.local_copy(options.model)
-    checkpoint = Checkpoint(path)
+    checkpoint = checkpoint or Checkpoint(path)
     if engine == "llama":
         path = checkpoint.shards[0]
     state = state_file(checkpoint) if options.keeps_state else None
@@ -135,16 +136,14 @@ def running(options: Options) -> Iterator[Server]:
         job = Job(
             options.name,
             str(path.absolute()),
-            options.memory,
+            memory,
             options.policy,
             None if state is None else str(state),
             str(Path(scratch, "counters.prom")),
         )
-        address = options.address, options.port
+        address, flags = (options.address, options.port), [*planned_flags, *options.engine_flags]
         process = EngineProcess(
-            commands.command(
-                engine, job, plan, address, options.engine_flags, options.llama_server
-            ),
+            commands.command(engine, job, address, flags, options.llama_server),
             commands.environment(engine, job, options.key),
             Path(scratch),
             options.key,
@@ -162,13 +161,19 @@ def running(options: Options) -> Iterator[Server]:
             process.stop()
 
 
-def _plan(profile: ModelProfile, engine: Engine, options: Options) -> Plan:
-    """It refuses a model that the engine cannot run, or that cannot fit, before any download."""
+def _plan(profile: ModelProfile, engine: Engine, options: Options) -> tuple[int | None, list[str]]:
+    """Returns the cap and the flags for the engine. It refuses a model that the engine cannot run,
+    or that cannot fit, before any download.
+    """
     hardware, memory = Hardware.detect(), options.memory
-    if engine == "llama" and hardware.device_free_bytes:
-        # Its cap is on host memory, while a plan's would be on the GPU's.
-        memory = None
-    elif memory is not None and not hub.is_remote(options.model):
-        # The engine checks the cap itself, against its exact needs.
+    if memory is not None and (
+        not hub.is_remote(options.model) or (engine == "llama" and hardware.device_free_bytes)
+    ):
+        # The engine checks the cap itself, against its exact needs and without the GPU's share.
         memory = UNLIMITED
-    return moeplace.plan(profile, runtime=engine, hardware=hardware, memory=memory)
+    moeplace.plan(profile, runtime=engine, hardware=hardware, memory=memory)
+    commands.check(engine, options.engine_flags, options.llama_server)
+    if engine != "llama":
+        return options.memory, []
+    command = [commands.find_llama_server(options.llama_server), *options.engine_flags]
+    return llama.planned(profile, options.memory, command)

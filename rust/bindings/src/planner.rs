@@ -27,6 +27,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(checked_run_record, module)?)?;
     module.add_function(wrap_pyfunction!(planned_slots, module)?)?;
     module.add_function(wrap_pyfunction!(cache_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(llama_limits, module)?)?;
     module.add("SGLANG_BOOTSTRAP_PORT", core::SGLANG_BOOTSTRAP_PORT)?;
     module.add_function(wrap_pyfunction!(engine_name, module)?)?;
     module.add_function(wrap_pyfunction!(default_engine, module)?)?;
@@ -147,4 +148,18 @@ fn planned_speed(plan: &str, profile: &ModelProfile, inputs: &str) -> PyResult<S
 #[pyfunction]
 fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64> {
     core::cache_bytes(&profile.sizes, None, free_bytes).map_err(no_plan)
+}
+
+/// Returns llama-server's cap on weights in host memory, its context, and its batch size or 0 for
+/// its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
+#[pyfunction]
+fn llama_limits(
+    profile: &ModelProfile,
+    request: &str,
+    cap: Option<u64>,
+    batch_tokens: Option<u64>,
+) -> PyResult<(u64, u64, u64)> {
+    let request = serde_json::from_str(request).map_err(value_error)?;
+    let limits = core::llama_limits(&profile.sizes, &request, cap, batch_tokens);
+    Ok((limits.memory, limits.context_tokens, limits.batch_tokens))
 }

@@ -74,6 +74,10 @@ impl Weights {
                 (None, _) => gpu_bytes += tensor.bytes,
             }
         }
+        if uncached_bytes == 0 {
+            // Multi-token prediction layers are offered to no device unless they are used.
+            gpu_bytes = gpu_bytes.saturating_sub(profile.mtp_bytes);
+        }
         let last_layer = parts.iter().rposition(|parts| !parts.is_empty())?;
         let checkpoint = Arc::new(checkpoint);
         Some(Self {

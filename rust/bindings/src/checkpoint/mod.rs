@@ -67,6 +67,11 @@ impl Checkpoint {
 
 #[pymethods]
 impl Checkpoint {
+    #[staticmethod]
+    fn _of_files(paths: Vec<std::path::PathBuf>) -> PyResult<Self> {
+        core::Checkpoint::from_files(paths).map(|opened| Self(Arc::new(opened))).map_err(bad_file)
+    }
+
     #[new]
     #[pyo3(
         signature = (path, *, max_cached_shards=None, top_k=None, part_order=Vec::new()),

@@ -1,5 +1,7 @@
 //! The cache against a disk that is late, out of order, and fails halfway through a read.
 
+mod passes;
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;

@@ -11,7 +11,7 @@ use super::direct::PAGE;
 use super::error::{CheckpointError, InFile};
 use super::measure::measure;
 use super::readers::Readers;
-use super::shard::Shard;
+use super::shard::{Shard, open_regular};
 use super::shard_cache::{CacheStats, ShardCache};
 use super::{ExpertId, Part, RequestError, RouterTensors, Tensor, experts, locate};
 use crate::fork::PerProcess;
@@ -44,6 +44,12 @@ impl Checkpoint {
         let files = locate::Files::find(path)?;
         let read = Catalog::read(&files)?;
         Self::of(path, files.entry(read.0.is_gguf), read, max_cached_shards, top_k)
+    }
+
+    /// Like [`Self::from_open_files`], for the files at these `paths`.
+    pub fn from_files(paths: Vec<PathBuf>) -> Result<Self, CheckpointError> {
+        let open = |path: PathBuf| open_regular(&path).in_file(&path).map(|file| (path, file));
+        Self::from_open_files(paths.into_iter().map(open).collect::<Result<_, _>>()?)
     }
 
     /// Takes the `files` of a GGUF model that an engine has opened, in its order. Their names serve

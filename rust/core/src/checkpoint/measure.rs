@@ -5,8 +5,10 @@ use std::collections::BTreeSet;
 use super::catalog::Catalog;
 use super::experts::{self, Experts, Part};
 use super::naming;
+use super::tensor::Tensor;
 use crate::model::{
-    Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, WarningCode, fail, listed,
+    Fault, MAX_LAYERS, ModelProfile, Quantization, Storage, Warning, WarningCode, Widths, fail,
+    listed,
 };
 use crate::size::Size;
 
@@ -86,6 +88,7 @@ pub(super) fn measure(
         embedding_bytes: embeddings.saturating_add(size_of(&naming::is_table) - lookup_bytes),
         head_bytes: if head > 0 { head } else { embeddings },
         lookup_bytes,
+        widths: is_gguf.then(|| widths(tensors, layouts.first()?)).flatten(),
         identity_experts: hints.identity_experts,
         model_type: hints.model_type.clone(),
         quantization: hints.quantization,
@@ -95,4 +98,16 @@ pub(super) fn measure(
     };
     profile.check()?;
     Ok((profile, layouts))
+}
+
+/// From the shapes of an expert's `parts` and of the embeddings, as GGUF names them.
+fn widths(tensors: &[Tensor], parts: &[Part]) -> Option<Widths> {
+    let down = parts.iter().find(|part| part.name.contains("down") && part.shape.len() == 2)?;
+    let embeddings = tensors.iter().find(|tensor| naming::is_embedding(&tensor.name))?;
+    let length = |shape: &[usize], axis: usize| u32::try_from(*shape.get(axis)?).ok();
+    Some(Widths {
+        hidden: length(&down.shape, 0)?,
+        expert: length(&down.shape, 1)?,
+        vocabulary: length(&embeddings.shape, 0)?,
+    })
 }

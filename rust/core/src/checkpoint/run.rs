@@ -113,3 +113,72 @@ pub(super) unsafe fn target_bytes<'a>(target: &Range<usize>) -> &'a mut [u8] {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::io::Write;
+    use std::os::fd::AsRawFd;
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::checkpoint::CheckpointError;
+    use crate::checkpoint::direct::{PAGE, SMALL_BLOCK};
+    use crate::checkpoint::queue::{Source, Transfer};
+
+    impl Source for File {
+        fn read(&self, _: u64, _: &mut [u8]) -> Result<(), CheckpointError> {
+            unreachable!("a run reads through the descriptor")
+        }
+
+        fn direct_file(&self) -> Option<RawFd> {
+            Some(self.as_raw_fd())
+        }
+
+        fn confirm(&self, _: u64, _: &[u8]) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn neighbours_are_one_read_and_each_lands_whole() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let bytes: Vec<_> = (0..8 * MIN_JOB_BYTES).map(|_| rng.u8(1..)).collect();
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&bytes).unwrap();
+        let file = Arc::new(file);
+        for _ in 0..200 {
+            let block = rng.choice([SMALL_BLOCK, PAGE]).unwrap();
+            let (mut queue, mut memory) = (Queue::default(), vec![0_u8; 2 * bytes.len()]);
+            let (base, mut offset) =
+                (memory.as_mut_ptr().expose_provenance(), rng.usize(..3) * 2048);
+            let mut wanted = Vec::new();
+            // The last is not a neighbour.
+            for (slot, gap) in [(3, 0), (0, 0), (2, 0), (1, 1)] {
+                let (start, len) =
+                    (offset + gap, MIN_JOB_BYTES + rng.choice([0, 32, 512, 5000]).unwrap());
+                let page = (base + 2 * slot * MIN_JOB_BYTES).next_multiple_of(PAGE);
+                let address = page + start % PAGE + block % PAGE;
+                let transfer = Transfer {
+                    source: file.clone(),
+                    offset: start as u64,
+                    target: address..address + len,
+                };
+                queue.push(transfer, &Arc::default(), Priority::Demand);
+                wanted.push((address - base, start..start + len));
+                offset = start + len;
+            }
+            let mut run = Run::take(&mut queue, Priority::Demand).unwrap();
+            let (start, mut pieces) = (run.offset() as i64, run.pieces());
+            assert!(pieces.iter().all(|piece| piece.len() % block == 0));
+            let count = nix::sys::uio::preadv(&*file, &mut pieces, start).unwrap();
+            let is_short = rng.bool();
+            let count = if is_short { wanted[2].1.end - 1 - start as usize } else { count };
+            let outcomes: Vec<_> = run.finish(count).into_iter().map(|(_, own)| own).collect();
+            assert_eq!(outcomes, [true, true, !is_short]);
+            for ((at, range), _) in wanted.into_iter().zip(outcomes).filter(|&(_, own)| own) {
+                assert!(memory[at..][..range.len()] == bytes[range]);
+            }
+        }
+    }
+}

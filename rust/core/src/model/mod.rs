@@ -13,7 +13,7 @@ pub(crate) use config::{
 pub(crate) use encoding::PART_ALIGNMENT;
 pub use encoding::{Encoding, Quantization};
 pub(crate) use fault::{Dense, Fault, dense, fail};
-pub use profile::{KvLayer, ModelProfile, ProfileError, Storage};
+pub use profile::{KvLayer, ModelProfile, ProfileError, Storage, Widths};
 pub(crate) use profile::{MAX_LAYERS, MIN_LOOKUP_BYTES};
 pub(crate) use warning::listed;
 pub use warning::{Warning, WarningCode};

@@ -75,9 +75,23 @@ pub struct ModelProfile {
     /// Whether it was quantised or converted for MLX, so that no other engine can load it.
     #[serde(default)]
     pub is_for_mlx: bool,
+    /// Known for GGUF files only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub widths: Option<Widths>,
     /// What may be wrong with these figures.
     #[serde(default)]
     pub warnings: Vec<Warning>,
+}
+
+/// The numbers of values that a token has at each stage, which size an engine's activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Widths {
+    /// An expert's input and output.
+    pub hidden: u32,
+    /// Within an expert.
+    pub expert: u32,
+    /// The logits.
+    pub vocabulary: u32,
 }
 
 /// The size of one layer's KV cache, or of its recurrent state, for one request.

@@ -25,20 +25,21 @@ impl Plan {
         if self.device_budget_bytes > 0 { Tier::Device } else { Tier::Host }
     }
 
-    /// The tier from which cached experts are computed. llama.cpp computes them on the CPU even if
-    /// there is a GPU.
+    /// The tier from which cached experts are computed. In decoding, llama.cpp computes them on
+    /// the CPU even if there is a GPU.
     pub fn cache_tier(&self) -> Tier {
         let is_on_cpu =
             self.engine == Some(EngineName::Llama) && self.layout.expert_cache.is_some();
         if is_on_cpu { Tier::Host } else { self.compute_tier() }
     }
 
-    /// The size of all weights in host memory, including their staging buffers.
+    /// The size of all weights in host memory, including their staging buffers, and those on a GPU
+    /// that shares it.
     pub fn host_weight_bytes(&self) -> u64 {
-        let weights = self
-            .allocations
-            .iter()
-            .filter(|part| part.tier == Tier::Host && part.content != Content::KvCache);
+        let weights = self.allocations.iter().filter(|part| {
+            (part.tier == Tier::Host || self.hardware.unified)
+                && ![Content::KvCache, Content::Batch].contains(&part.content)
+        });
         weights.map(|part| part.bytes).fold(0, u64::saturating_add)
     }
 
@@ -51,10 +52,12 @@ impl Plan {
 
     /// The size of some `content` where the model computes.
     pub(super) fn bytes_of(&self, content: Content) -> u64 {
-        let own = self
-            .allocations
-            .iter()
-            .filter(|part| (part.tier, part.content) == (self.compute_tier(), content));
+        self.bytes_in(self.compute_tier(), content)
+    }
+
+    pub(super) fn bytes_in(&self, tier: Tier, content: Content) -> u64 {
+        let own =
+            self.allocations.iter().filter(|part| (part.tier, part.content) == (tier, content));
         own.map(|part| part.bytes).fold(0, u64::saturating_add)
     }
 

@@ -21,6 +21,7 @@ mod holding;
 mod job;
 mod misses;
 mod plan;
+mod prompt;
 mod record;
 mod request;
 mod search;
@@ -32,6 +33,7 @@ mod usage;
 mod versioned;
 
 pub use engine_name::EngineName;
+pub use engines::{LlamaLimits, llama_limits};
 pub use error::PlanError;
 pub use flags::Flags;
 use hardware::Budgets;

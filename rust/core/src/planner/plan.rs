@@ -95,6 +95,9 @@ pub struct Layout {
     /// on the host.
     #[serde(default)]
     pub resident_layers: usize,
+    /// How many of a prompt's tokens are computed at once; 0 leaves that to the engine.
+    #[serde(default)]
+    pub batch_tokens: u64,
 }
 
 impl Layout {
@@ -139,6 +142,8 @@ wire_enum! {
         Mtp = "mtp",
         /// Keys, values and recurrent states.
         KvCache = "kv_cache",
+        /// What a larger batch of a prompt needs, beyond the engine's default one.
+        Batch = "batch",
         /// Routed experts.
         Experts = "experts",
         /// Buffers that weights pass through on their way to the tier that computes.

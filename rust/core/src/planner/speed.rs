@@ -37,7 +37,7 @@ pub struct Rates {
     pub disk: Option<u64>,
 }
 
-/// An estimate for decoding.
+/// An estimate for decoding, and for a long prompt.
 #[derive(Clone, Debug, Serialize)]
 pub struct Speed {
     /// The likeliest figure.
@@ -58,6 +58,10 @@ pub struct Speed {
     pub bytes_per_token: Traffic,
     /// Whether the misses are those of typical traffic, rather than of a trace.
     pub is_typical: bool,
+    /// The length of a long prompt. It is estimated only for llama.cpp.
+    pub prompt_tokens: Option<u64>,
+    /// The wait for the first token after that prompt.
+    pub first_token_seconds: Option<f64>,
     /// The channels in use whose rates were not given, with the rates that stand in.
     pub assumed_rates: Vec<(Channel, u64)>,
 }
@@ -122,7 +126,11 @@ impl Plan {
         let bytes_per_token = engine.traffic(self, profile, misses);
         let is_assumed =
             |&at: &usize| given[at].is_none() && bytes_per_token.by_channel()[at] > 0.0;
+        let known = std::array::from_fn(|at| given[at].unwrap_or(usual[at]).max(1) as f64);
+        let (prompt_tokens, first_token_seconds) = self.first_token(profile, known).unzip();
         Ok(Speed {
+            prompt_tokens,
+            first_token_seconds,
             tokens_per_second,
             slowest: times(-1, BEST_AND_WORST[1]).0,
             fastest: times(1, BEST_AND_WORST[0]).0,

@@ -78,6 +78,7 @@ pub(crate) fn estimate(json: &Value) -> Result<ModelProfile, Fault> {
         embedding_bytes: (embeddings + tables - lookup_bytes) as u64,
         head_bytes: head.unwrap_or(embeddings) as u64,
         lookup_bytes: lookup_bytes as u64,
+        widths: None,
         identity_experts: hints.identity_experts,
         model_type: hints.model_type,
         quantization: hints.quantization,

@@ -1,21 +1,22 @@
-//! llama.cpp. A GPU takes the other weights, then the last layers' experts. The CPU computes with
-//! the rest of the experts, which moeplace's plug-in caches if they do not fit in host memory.
+//! llama.cpp. A GPU takes the other weights, then the last layers' experts. The rest of the experts
+//! are in host memory, or cached there by moeplace's plug-in. The CPU decodes with them, and they
+//! are uploaded for a prompt.
 
-use super::Engine;
 use super::arguments::model_argument;
+use super::{Engine, llama_batch};
 use crate::model::{ModelProfile, Storage};
 use crate::planner::headroom::Overhead;
 use crate::planner::job::KvAllocation;
+use crate::planner::search::with_job;
 use crate::planner::traffic::{Performance, Traffic};
 use crate::planner::{
-    Budgets, Content, ExpertCache, Flags, Hardware, Job, Layout, Misses, Offload, Plan, Reason,
-    Request, Residency, Tier, Usage,
+    Budgets, Content, EngineName, ExpertCache, Flags, Hardware, Job, Layout, Misses, Offload, Plan,
+    Reason, Request, Residency, Tier, Usage,
 };
 use crate::size::{GIB, MIB, Size};
 
-/// `llama-server`'s defaults.
+/// `llama-server`'s default.
 const REQUESTS: u64 = 4;
-const BATCH_TOKENS: u64 = 512;
 /// The plug-in's copy of the routers takes about one part in this many of the other weights.
 const STAGING_SHARE: u64 = 64;
 
@@ -35,6 +36,23 @@ fn cpu_moe_layers(profile: &ModelProfile, layout: &Layout, has_gpu: bool) -> usi
 
 fn has_gpu(job: &Job<'_>) -> bool {
     job.budgets.compute_tier() == Tier::Device
+}
+
+/// The tier whose budget host memory is charged to.
+fn host_account(job: &Job<'_>) -> Tier {
+    if job.budgets.has_two_tiers() { Tier::Host } else { job.budgets.compute_tier() }
+}
+
+/// A layout with no expert in memory.
+fn bare() -> Layout {
+    let expert_cache = Some(ExpertCache::default());
+    Layout { residency: Residency::DenseDiskStream, expert_cache, ..Layout::default() }
+}
+
+/// What is left for experts on the device, and in host memory.
+fn expert_room(job: &Job<'_>) -> [u64; 2] {
+    let usage = Llama.usage(job, &bare());
+    [Tier::Device, host_account(job)].map(|tier| usage.room(job.budgets, tier))
 }
 
 impl Engine for Llama {
@@ -62,7 +80,7 @@ impl Engine for Llama {
     }
 
     fn kv_bytes(&self, job: &Job<'_>, draft_tokens: usize) -> u64 {
-        let windows = Some((REQUESTS, BATCH_TOKENS));
+        let windows = Some((REQUESTS, llama_batch::DEFAULT_TOKENS));
         job.kv_cache_bytes(
             draft_tokens,
             KvAllocation { spare_tokens: 256, windows, states: REQUESTS },
@@ -70,12 +88,17 @@ impl Engine for Llama {
     }
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
+        let mut base = base;
+        if base.residency == Residency::DenseDiskStream && job.request.memory.is_none() {
+            let [device, host] = expert_room(job);
+            let allowed = [device / llama_batch::DEVICE_SHARE, host / llama_batch::HOST_SHARE];
+            base.batch_tokens = llama_batch::largest(job, allowed);
+        }
         let mut layout = if job.budgets.has_two_tiers() { fill_gpu(job, base) } else { base };
         let moe_layers = cpu_moe_layers(job.profile, &layout, true);
         if base.residency == Residency::DenseDiskStream {
             layout.expert_cache = Some(ExpertCache::default());
-            let charged =
-                if job.budgets.has_two_tiers() { Tier::Host } else { job.budgets.compute_tier() };
+            let charged = host_account(job);
             let room = self.usage(job, &layout).room(job.budgets, charged);
             let due = if job.request.fill_spare { room } else { room.min(job.share(charged)) };
             let all = (moe_layers * job.profile.num_experts) as u64;
@@ -111,6 +134,14 @@ impl Engine for Llama {
         let kv_layer = kv_bytes / profile.num_layers as u64;
         usage.move_to_host(Content::KvCache, kv_layer.saturating_mul(cpu_layers(layout) as u64));
 
+        for tier in [Tier::Device, Tier::Host] {
+            usage.add(
+                tier,
+                Content::Batch,
+                llama_batch::buffer_bytes(job, layout.batch_tokens, tier),
+            );
+        }
+
         let on_cpu = profile.routed_bytes_in(0..cpu_moe_layers(profile, layout, has_gpu(job)));
         usage.add(Tier::Device, Content::Experts, profile.routed_bytes() - on_cpu);
         usage.add(
@@ -139,7 +170,15 @@ impl Engine for Llama {
             );
             notes.push(Reason::warning("static_offload_selected", detail));
         }
-        if layout.expert_cache.is_some() && matches!(job.budgets, Budgets::Unified(_)) {
+        if let tokens @ 1.. = layout.batch_tokens {
+            let detail =
+                format!("a prompt reads the experts on disk once for every {tokens} tokens");
+            notes.push(Reason::decision("prompt_batch_selected", detail));
+        }
+        // Only a Mac's GPU is detected without a name.
+        let is_named = job.request.hardware.device_name.is_some();
+        if layout.expert_cache.is_some() && matches!(job.budgets, Budgets::Unified(_)) && !is_named
+        {
             let detail = "this command needs Linux; on a Mac, plan an MLX conversion of the model";
             notes.push(Reason::warning("engine_needs_linux", detail));
         }
@@ -161,6 +200,9 @@ impl Engine for Llama {
     fn flags(&self, plan: &Plan) -> Option<Flags> {
         let mut flags = Flags::default();
         flags.set("--ctx-size", plan.context_tokens);
+        if let tokens @ 1.. = plan.layout.batch_tokens {
+            flags.set("--ubatch-size", tokens).set("--batch-size", tokens);
+        }
         Some(flags)
     }
 
@@ -182,7 +224,7 @@ impl Engine for Llama {
         ours.chain(["llama-server"]).map(String::from).chain(model).collect()
     }
 
-    /// Nothing crosses the link to a GPU: each processor computes with the weights that it has.
+    /// In decoding, nothing crosses the link to a GPU: each processor computes with the weights that it has.
     fn traffic(&self, plan: &Plan, profile: &ModelProfile, misses: Misses) -> Traffic {
         let has_gpu = plan.compute_tier() == Tier::Device;
         let experts = profile.token_bytes_in(0..cpu_moe_layers(profile, &plan.layout, has_gpu));
@@ -216,4 +258,56 @@ fn fill_gpu(job: &Job<'_>, base: Layout) -> Layout {
     let fitting =
         layouts.find(|layout| Llama.usage(job, layout).missing(job.budgets, Tier::Device) == 0);
     fitting.unwrap_or(last)
+}
+
+impl Plan {
+    /// The tokens in a prompt's batch, if the plan is for llama.cpp.
+    pub(in crate::planner) fn llama_batch_tokens(&self) -> Option<u64> {
+        let tokens = self.layout.batch_tokens.max(llama_batch::DEFAULT_TOKENS);
+        (self.engine == Some(EngineName::Llama)).then_some(tokens)
+    }
+}
+
+/// What to tell a llama.cpp that places the weights on its GPUs by itself.
+#[derive(Clone, Copy, Debug)]
+pub struct LlamaLimits {
+    /// The cap on weights in host memory.
+    pub memory: u64,
+    /// The capacity of the KV cache.
+    pub context_tokens: u64,
+    /// The tokens in a prompt's batch; 0 leaves that to the engine.
+    pub batch_tokens: u64,
+}
+
+/// The limits for a `request` without `memory`, given the user's own `cap` on weights in host memory
+/// and own `batch_tokens`, if any.
+///
+/// A larger batch's buffers come on top of a cap as far as memory is free, and otherwise out of it.
+pub fn llama_limits(
+    profile: &ModelProfile,
+    request: &Request,
+    cap: Option<u64>,
+    batch_tokens: Option<u64>,
+) -> LlamaLimits {
+    with_job(EngineName::Llama, profile, request, |job| {
+        let (account, [device, free_room]) = (host_account(job), expert_room(job));
+        let counted = |layout: &Layout, content: &dyn Fn(Content) -> bool| {
+            let parts = Llama.usage(job, layout).into_allocations().into_iter();
+            let in_host = parts.filter(|part| part.tier == Tier::Host || account == Tier::Device);
+            in_host.filter(|part| content(part.content)).map(|part| part.bytes).sum::<u64>()
+        };
+        let others = counted(&bare(), &|content| content != Content::KvCache);
+        let memory = cap.unwrap_or(others + free_room);
+        let room = memory.saturating_sub(others);
+        // Half of what a cap leaves free is left to other programs.
+        let spare = free_room.saturating_sub(room) / 2;
+        let on_gpu = if job.budgets.has_two_tiers() { device } else { 0 };
+        let allowed = [device / llama_batch::DEVICE_SHARE, spare + room / llama_batch::HOST_SHARE];
+        let reads_disk = profile.routed_bytes() > room.saturating_add(on_gpu);
+        let batch_tokens = batch_tokens
+            .unwrap_or_else(|| if reads_disk { llama_batch::largest(job, allowed) } else { 0 });
+        let buffers = counted(&Layout { batch_tokens, ..bare() }, &|own| own == Content::Batch);
+        let memory = memory - buffers.saturating_sub(spare).min(room);
+        LlamaLimits { memory, context_tokens: job.context_tokens, batch_tokens }
+    })
 }

@@ -6,6 +6,7 @@
 mod arguments;
 mod interface;
 mod llama;
+mod llama_batch;
 mod mlx;
 mod offload;
 mod pooled;
@@ -16,6 +17,7 @@ mod trtllm;
 mod vllm;
 
 use interface::Engine;
+pub use llama::{LlamaLimits, llama_limits};
 pub(super) use sglang::BOOTSTRAP_PORT;
 
 use super::plan::NOT_RUNNABLE;
