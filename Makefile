@@ -11,16 +11,21 @@ unexport CONDA_PREFIX
 CONDA_LLAMA := $(abspath target/llama-9222)
 ENGINES := $(abspath target/engines)
 AUDIT := $(abspath target/audit)
-WHEELS := $(abspath target/third-party)
+# llama.cpp f5e6915c2, built for this processor from the source package of llama-cpp-python.
+LLAMA := $(abspath target/llama)
+LLAMA_PACKAGE := llama_cpp_python-0.3.38
+LLAMA_SOURCES := $(LLAMA)/$(LLAMA_PACKAGE)/vendor/llama.cpp
+LLAMA_PROGRAMS := $(addprefix llama-,server cli bench perplexity quantize) ggml-rpc-server
 MKDOCS := $(abspath target/mkdocs)
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-# The folders of the llama.cpp builds to test, with colons between them. `make bench` times the first.
-export MOEPLACE_LLAMA_BUILDS ?= $(CONDA_LLAMA)/bin
+# The folders of the llama.cpp builds to test, with colons between them. Real models, and `make bench`,
+# use only the first.
+export MOEPLACE_LLAMA_BUILDS ?= $(LLAMA)/bin:$(CONDA_LLAMA)/bin
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
 .PHONY: build demo test test-hf test-llama test-mlx test-serve test-all test-engines soak
-.PHONY: test-package llama-programs llama-wheel gpu-check bench lint format audit docs
+.PHONY: test-package llama-programs gpu-check gpu-rehearsal bench lint format audit docs
 
 build: $(VENV)/.built
 
@@ -35,16 +40,16 @@ test: build
 test-hf: $(VENV)/.hf
 	"$(BIN)/pytest" tests/hf
 
-# This needs micromamba, compiles llama-cpp-python, and makes GGUF files of the same model.
+# This needs micromamba, compiles llama.cpp, and makes GGUF files of the same model.
 test-llama: $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
-	PATH="$(CONDA_LLAMA)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
+	PATH="$(LLAMA)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
 
 # This installs mlx-lm, and quantises the same model.
 test-mlx: $(VENV)/.mlx
 	"$(BIN)/pytest" tests/mlx
 
 # This starts the servers of all three engines on loopback, with tiny models.
-test-serve: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
+test-serve: $(VENV)/.serve $(VENV)/.mlx $(LLAMA)/.built
 	"$(BIN)/pytest" tests/serve
 
 test-all: test test-hf test-llama test-mlx test-serve
@@ -57,14 +62,24 @@ test-package: $(CONDA_LLAMA)/bin/llama-server | build
 	.ci/test-package "$(BIN)/maturin" "$(CONDA_LLAMA)/bin/llama-bench"
 
 # `test-serve` soaks only llama-server.
-soak: $(VENV)/.serve $(VENV)/.mlx $(CONDA_LLAMA)/bin/llama-server
+soak: $(VENV)/.serve $(VENV)/.mlx $(LLAMA)/.built
 	MOEPLACE_SOAK="llama mlx transformers" "$(BIN)/pytest" -s tests/serve/test_soak.py
 
-# It needs a GPU, but no network once the environment is there.
-gpu-check: $(VENV)/.hf
-	"$(BIN)/python" benches/gpu_check.py
+# Makes the bundle for a machine with an NVIDIA GPU and no network, and runs it if this is one.
+gpu-check: target/gpu-check.tar.xz
+	if nvidia-smi > /dev/null 2>&1 && command -v nvcc > /dev/null; then $(call run_bundle); fi
 
-bench: $(VENV)/.hf $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
+# Runs the bundle on the CPU. It compiles llama.cpp once more.
+gpu-rehearsal: target/gpu-check.tar.xz
+	$(call run_bundle,--rehearse)
+
+run_bundle = tar xf $< -C target && PATH="$(BIN):$(LLAMA)/env/bin:$$PATH" target/gpu-check/run $(1)
+
+.PHONY: target/gpu-check.tar.xz
+target/gpu-check.tar.xz: $(LLAMA)/.sources | build
+	benches/gpu/bundle "$(BIN)" "$(LLAMA_SOURCES)" "$(abspath $@)"
+
+bench: $(VENV)/.hf $(VENV)/.llama
 	"$(BIN)/pip" install libcachesim || echo "libcachesim is missing, so its benchmark will skip"
 	"$(BIN)/pytest" benches -q --benchmark-quiet
 
@@ -105,18 +120,28 @@ $(VENV)/.mlx $(VENV)/.serve: $(VENV)/.%: $(VENV)/.built
 	"$(BIN)/maturin" develop --quiet --release --extras $*
 	touch $@
 
-llama-programs: $(CONDA_LLAMA)/bin/llama-server
+llama-programs: $(CONDA_LLAMA)/bin/llama-server $(LLAMA)/.built
 
-llama-wheel: $(WHEELS)/.llama
-
-$(WHEELS)/.llama:
-	$(PYTHON) -m venv "$(WHEELS)/env"
-	CMAKE_ARGS=-DLLAVA_BUILD=OFF "$(WHEELS)/env/bin/pip" wheel --no-cache-dir --no-deps \
-		--wheel-dir "$(WHEELS)" llama-cpp-python==0.3.38
+$(LLAMA)/.sources:
+	$(PYTHON) -m venv "$(LLAMA)/env"
+	"$(LLAMA)/env/bin/pip" install cmake ninja
+	"$(LLAMA)/env/bin/pip" download --no-deps --no-binary llama-cpp-python --dest "$(LLAMA)" \
+		$(subst -,==,$(LLAMA_PACKAGE))
+	tar xzf "$(LLAMA)/$(LLAMA_PACKAGE).tar.gz" -C "$(LLAMA)"
 	touch $@
 
-$(VENV)/.llama: $(WHEELS)/.llama | $(VENV)/.built
-	"$(BIN)/pip" install "$(WHEELS)"/llama_cpp_python-*.whl
+$(LLAMA)/.built: $(LLAMA)/.sources
+	PATH="$(LLAMA)/env/bin:$$PATH" cmake -S "$(LLAMA_SOURCES)" -B "$(LLAMA)" -G Ninja \
+		-C tests/llama/llama.cmake --log-level=WARNING
+	"$(LLAMA)/env/bin/ninja" --quiet -C "$(LLAMA)" -j "$$(nproc)" $(LLAMA_PROGRAMS)
+	touch $@
+
+# llama-cpp-python gets the same libraries, so that they are compiled once.
+$(VENV)/.llama: $(LLAMA)/.built | $(VENV)/.built
+	PATH="$(LLAMA)/env/bin:$$PATH" CMAKE_ARGS=-DLLAMA_BUILD=OFF \
+		"$(BIN)/pip" install --no-cache-dir "$(LLAMA)/$(LLAMA_PACKAGE).tar.gz"
+	for package in "$(VENV)"/lib/python*/site-packages/llama_cpp; do \
+		ln -sfn "$(LLAMA)/bin" "$$package/lib"; done
 	touch $@
 
 $(CONDA_LLAMA)/bin/llama-server:

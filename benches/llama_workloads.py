@@ -13,6 +13,13 @@ QUESTIONS = [
     "Write a short story about a lighthouse keeper.",
     "Compare TCP and UDP.",
 ]
+# Any order of the replay model's tokens has its recorded routing. This one leaves some to decode.
+LONG_PROMPT = [replay_model.FIRST_TOKEN + n % replay_model.HIDDEN for n in range(1508, 3548)]
+
+
+def after(prompt, tokens):
+    """A prompt, and the `tokens` that the replay model goes on with."""
+    return [*prompt, *range(prompt[-1] + 1, prompt[-1] + 1 + tokens)]
 
 
 def sizes(model):
@@ -22,12 +29,12 @@ def sizes(model):
     return experts, profile.total_bytes - experts
 
 
-def replay_model_and_trace():
+def replay_model_and_trace(layers=None):
     """A GGUF file that routes as Qwen3-30B-A3B did, or without the public traces, as Granite."""
     name = "qwen3-30b-wiki" if PUBLIC_TRACES.exists() else "granite"
     trace = public_trace(name) if PUBLIC_TRACES.exists() else bundled_trace()
-    if not (path := ROOT / "target" / "models" / f"replay-{name}.gguf").exists():
+    if not (path := ROOT / "target" / "models" / f"replay-{name}{f'-{layers}' if layers else ''}.gguf").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        replay_model.write(trace, draft := path.with_suffix(".part"))
+        replay_model.write(trace, draft := path.with_suffix(".part"), layers)
         draft.rename(path)
     return path, trace

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 HOLDER = """
 import mmap, sys
 held = mmap.mmap(-1, int(sys.argv[1]), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
@@ -43,6 +45,12 @@ def forget(path):
 
 def proc_number(file, key):
     return int(re.search(rf"(?m)^{key}:\s+(\d+)", Path("/proc", file).read_text())[1])
+
+
+def bytes_read_by(pid):
+    """From the disk, by a process and those that it has started."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    return sum(process.io_counters().read_bytes for process in family)
 
 
 def available_bytes():

@@ -62,11 +62,11 @@ def contents(name, kind, shape, routing, rng):
     )
 
 
-def write(trace, path):
-    routing = trace.decode_only().experts[:HIDDEN]
+def write(trace, path, layers=None):
+    routing = trace.decode_only().experts[:HIDDEN, :layers]
     writer, rng = gguf.GGUFWriter(path, "qwen3moe"), np.random.default_rng(0)
     for setting, value in {
-        "block_count": trace.num_layers,
+        "block_count": routing.shape[1],
         "context_length": 4096,
         "embedding_length": HIDDEN,
         "feed_forward_length": WIDTH,
@@ -81,7 +81,7 @@ def write(trace, path):
     }.items():
         getattr(writer, f"add_{setting}")(value)
     add_byte_tokenizer(writer, VOCABULARY)
-    tensors = layout(trace.num_layers, trace.num_experts)
+    tensors = layout(routing.shape[1], trace.num_experts)
     for name, (kind, shape) in tensors.items():
         values, size = gguf.GGML_QUANT_SIZES[kind]
         count = math.prod(shape) // values * size

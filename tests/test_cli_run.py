@@ -52,7 +52,7 @@ def test_paths_reach_the_plug_in_whole_and_stale_settings_do_not(tmp_path):
         ("-- true -dio", "-dio makes"),
         ("-- true --load-mode mmap+mlock", "--load-mode makes"),
         ("-- true --check-tensors", "--check-tensors makes"),
-        ("-- true --moe-cache-mib 512", "--moe-cache-mib makes llama.cpp bypass"),
+        ("-- true --models-max 0", "the memory cannot be divided"),
         ("-- true --repack", "--repack cannot apply"),
         ("-- no-such-program", "there is no such program"),
         ("-- true -m cut.gguf", "cut.gguf: it is cut short"),

@@ -181,6 +181,6 @@ def test_a_streamed_layer_belongs_to_the_stream_that_uses_it(monkeypatch):
 
 
 def test_the_gpu_check_runs_with_the_cpu_in_place_of_a_gpu():
-    command = [sys.executable, ROOT / "benches" / "gpu_check.py", "--device", "cpu", "--small"]
+    command = [sys.executable, ROOT / "benches/gpu/check_transformers.py", "--device", "cpu", "--small"]
     printed = subprocess.check_output(command, text=True)
     assert all(word in printed for word in ("same logits", "accelerate", "resident"))

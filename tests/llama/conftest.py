@@ -13,6 +13,12 @@ def build(request):
 
 
 @pytest.fixture(scope="session")
+def fast_build():
+    """The one for real models."""
+    return BUILDS[0] if BUILDS else pytest.skip("set MOEPLACE_LLAMA_BUILDS")
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The file of a family's tiny random model. Each is made once."""
     folder = tmp_path_factory.mktemp("tiny models")

@@ -15,13 +15,14 @@ VULKAN = {"GGML_VK_VISIBLE_DEVICES": "0"}
 
 
 @functools.cache
-def printed(build, flag):
-    command = [build / "llama-server", flag]
-    return subprocess.run(command, env=os.environ | VULKAN, capture_output=True, text=True).stdout
+def printed(build, flag, in_software=True):
+    command, env = [build / "llama-server", flag], os.environ | (VULKAN if in_software else {})
+    return subprocess.run(command, env=env, capture_output=True, text=True).stdout
 
 
-def has_gpu(build):
-    return "MiB free" in printed(build, "--list-devices").replace("(0 MiB, 0 MiB free)", "")
+def has_gpu(build, in_software=True):
+    listed = printed(build, "--list-devices", in_software)
+    return "MiB free" in listed.replace("(0 MiB, 0 MiB free)", "")
 
 
 def has_flag(build, flag):

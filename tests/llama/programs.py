@@ -51,7 +51,7 @@ class Server:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
         address = ["--host", "127.0.0.1", "--port", self.port]
-        flags = ["-m", model, *address, "-c", 1024, "-np", 1, "--cache-ram", 0, *flags]
+        flags = [*(["-m", model] if model else []), *address, "-c", 1024, "-np", 1, "--cache-ram", 0, *flags]
         self.command = command_line(build / "llama-server", flags, ours)
         self.env, self.patience = os.environ | (env or {}), patience
 

@@ -16,15 +16,15 @@ from programs import Server
 @pytest.mark.parametrize(
     ("host", "program"), [("8G", "llama-server"), ("900MiB", "moeplace")], ids=["fits", "cached"]
 )
-def test_a_planned_command_answers(build, tmp_path, host, program):
+def test_a_planned_command_answers(fast_build, tmp_path, host, program):
     model = tmp_path / "the model's file.gguf"
-    model.symlink_to(granite("Q4_K_M", build))
+    model.symlink_to(granite("Q4_K_M", fast_build))
     hardware = Hardware(device_free_bytes=0, host_free_bytes=host)
     made = plan(model, hardware=hardware, context_tokens=512)
     assert made.launch_command()[0] == program
 
-    path = os.pathsep.join(map(str, [build, Path(sys.executable).parent, os.defpath]))
-    server = Server(build, model, env={"PATH": path})
+    path = os.pathsep.join(map(str, [fast_build, Path(sys.executable).parent, os.defpath]))
+    server = Server(fast_build, model, env={"PATH": path})
     line = f"exec {shlex.join(made.launch_command())} --host 127.0.0.1 --port {server.port}"
     server.command = ["sh", "-c", line]
     with server:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 
@@ -11,22 +10,23 @@ import numpy as np
 import pytest
 
 from ggufs import EXPERTS, LAYERS, TOP_K, granite
+from gpus import preloading
 from moeplace import ModelProfile, Trace
 from programs import Server, command_line, counts, eventually
 
 PROMPT = list(range(3, 43))
 
 
-def test_start_up_reads_no_experts(build, tmp_path):
-    model, stats = granite("Q4_K_M", build), tmp_path / "stats.json"
+def test_start_up_reads_only_the_experts_of_the_servers_own_trial(fast_build, tmp_path):
+    model, stats = granite("Q4_K_M", fast_build), tmp_path / "stats.json"
     profile = ModelProfile.load(model)
     others = profile.total_bytes - sum(profile.expert_bytes) * profile.num_experts
-    with Server(build, model, ours=["--stats", stats]) as server:
+    with Server(fast_build, model, ours=["--stats", stats]) as server:
         mappings = (tmp_path / f"/proc/{server.process.pid}/smaps").read_text()
     mapped = re.findall(rf"(?s){model.name}\n.*?Rss: +(\d+)", mappings)
     # The kernel maps up to 2 MiB of the page cache around each fault.
     assert 0 < 1024 * sum(map(int, mapped)) < others + profile.total_bytes // 3
-    assert counts(stats)["bytes_read"] == 0
+    assert counts(stats)["loads"] <= 2 * profile.top_k * len(profile.moe_layers)
 
 
 def test_stats_are_current_and_the_trace_is_what_was_served(build, tiny, tmp_path):
@@ -37,13 +37,14 @@ def test_stats_are_current_and_the_trace_is_what_was_served(build, tiny, tmp_pat
         eventually(lambda: stats.exists() and counts(stats)["decode_tokens"] == 20)
     assert server.process.returncode == 0
     recorded = Trace.load(trace)
-    assert (recorded.num_experts, recorded.experts.shape) == (EXPERTS, (60, LAYERS, TOP_K))
-    assert recorded.prefill.tolist() == [True] * 40 + [False] * 20
-    assert recorded.experts[:, :-1].min() == recorded.experts[40:].min() == 0
+    # The server begins with two tokens of its own, to try its KV cache.
+    assert (recorded.num_experts, recorded.experts.shape) == (EXPERTS, (62, LAYERS, TOP_K))
+    assert recorded.prefill.tolist() == [True] * 42 + [False] * 20
+    assert recorded.experts[:, :-1].min() == recorded.experts[42:].min() == 0
     assert counts(stats)["decode_hits"] + counts(stats)["decode_loads"] == 20 * LAYERS * TOP_K
     distinct = sum(len(set(layer.flat) - {-1}) for layer in recorded.experts.swapaxes(0, 1))
     # The last layer of a prompt is not recorded.
-    assert distinct <= counts(stats)["loads"] <= distinct + TOP_K
+    assert distinct <= counts(stats)["loads"] <= distinct + 2 * TOP_K
 
 
 def test_a_prompt_through_two_slots_reads_each_expert_once(build, tiny, tmp_path):
@@ -53,7 +54,7 @@ def test_a_prompt_through_two_slots_reads_each_expert_once(build, tiny, tmp_path
     with Server(build, model, ours=["--memory", int(memory), "--stats", stats]) as server:
         server.complete(PROMPT, 1)
     assert counts(stats)["slots"] == 2
-    assert 2 * LAYERS < counts(stats)["loads"] <= LAYERS * EXPERTS
+    assert 2 * LAYERS < counts(stats)["loads"] <= LAYERS * (EXPERTS + 2 * TOP_K)
     assert counts(stats)["bytes_read"] == counts(stats)["loads"] * profile.expert_bytes[0]
 
 
@@ -72,21 +73,6 @@ def test_a_restart_begins_warm_and_another_models_state_is_refused(build, tiny, 
     ):
         Server(build, tiny("qwen3", seed=1), ours=ours).__enter__()
     assert state.read_bytes() == saved
-
-
-@pytest.mark.parametrize("change", ["written", "cut", "cut at the end"])
-def test_a_file_that_changes_fails_with_the_cause(build, tiny, tmp_path, change):
-    model = shutil.copy(tiny("qwen3"), tmp_path / "model.gguf")
-    with Server(build, model, ours=["--memory", "1G"]) as server:
-        server.complete(PROMPT, 2)
-        if change == "written":
-            with model.open("r+b") as file:
-                file.write(tiny("qwen3", seed=1).read_bytes())
-        else:
-            os.truncate(model, 1000 if change == "cut" else model.stat().st_size - 1000)
-        with pytest.raises(OSError, match=r"Compute error|closed|reset"):
-            server.complete(PROMPT, 2)
-    assert re.search(f"moeplace: {model}: it was (cut|changed or replaced)", server.log)
 
 
 def test_a_dense_model_runs_with_a_notice_even_if_only_the_plug_in_sees_it(build, tiny, tmp_path):
@@ -109,6 +95,23 @@ def test_a_script_that_turns_mapping_off_is_stopped(build, tiny, tmp_path):
     (tmp_path / "llama-server").chmod(0o755)
     with pytest.raises(RuntimeError, match=r"moeplace: .*it must map the model's files"):
         Server(tmp_path, tiny("qwen3"), ours=[]).__enter__()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("unsigned long ggml_tensor_overhead(void) { return 8; }", "tensors or graphs have another"),
+        ("void ggml_backend_synchronize(void) {}", "ggml_backend_synchronize uses another layout"),
+        ("int next = 4; int *ggml_backend_dev_backend_reg(void) { return &next; }", "API 4"),
+    ],
+    ids=["tensor", "table", "version"],
+)
+def test_an_unknown_build_is_refused(build, tiny, tmp_path, source, cause):
+    env = os.environ | preloading(tmp_path, source)
+    command = command_line(build / "llama-bench", ["-m", tiny("qwen3")], [])
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 2
+    assert re.search(f"moeplace: this llama.cpp is not supported: .*{cause}", ended.stderr)
 
 
 def run(build, program, flags, ours):

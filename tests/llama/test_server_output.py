@@ -37,10 +37,10 @@ def test_each_family_down_to_one_slot(build, tiny, family):
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "bf16"])
-def test_granite(build, kind, tmp_path):
-    model, stats, results = granite(kind, build), tmp_path / "stats.json", []
+def test_granite(fast_build, kind, tmp_path):
+    model, stats, results = granite(kind, fast_build), tmp_path / "stats.json", []
     for ours in (None, ["--memory", "400MiB", "--stats", stats]):
-        with Server(build, model, ours=ours) as server:
+        with Server(fast_build, model, ours=ours) as server:
             answer = server.complete("The capital of France is", 4, n_probs=40)
         assert "Paris" in answer["content"]
         results.append(probabilities_of(answer))

@@ -18,7 +18,7 @@ import transformers
 
 from moeplace import ModelProfile, hf
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "hf"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "hf"))
 import tiny
 
 TIMED = {"hidden_size": 1024, "moe_intermediate_size": 768, "num_hidden_layers": 8}
