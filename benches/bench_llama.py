@@ -44,7 +44,10 @@ def walk(model, ours):
     machine.forget(model)
     start = time.perf_counter()
     with Server(BUILDS[0], model, ours=ours, patience=600) as server:
-        figures = {"start": time.perf_counter() - start, "before": machine.bytes_read_by(server.process.pid)}
+        figures = {
+            "start": time.perf_counter() - start,
+            "before": machine.bytes_read_by(server.process.pid),
+        }
         server.complete([FIRST_TOKEN], 32)
         prompt = list(range(FIRST_TOKEN + 32, FIRST_TOKEN + 32 + PROMPT_TOKENS))
         figures["prompt"] = server.complete(prompt, 1)["timings"]["prompt_per_second"]
@@ -104,7 +107,9 @@ def long_prompt(model, server, decoded_first):
         figures = {"read": machine.bytes_read_by(server.process.pid) - read}
         figures["prompt"] = answer["timings"]["prompt_per_second"]
         for name, done, tokens in (("next", 1, 16), ("steady", 17, 96)):
-            timings = server.complete(after(LONG_PROMPT, done), tokens, cache_prompt=True)["timings"]
+            timings = server.complete(after(LONG_PROMPT, done), tokens, cache_prompt=True)[
+                "timings"
+            ]
             assert timings["prompt_n"] == 1
             figures[name] = 1e3 * tokens / (timings["prompt_ms"] + timings["predicted_ms"])
     return figures
@@ -195,7 +200,10 @@ def test_granite(report):
             disk.append(machine.direct_rate(model, 8))
             chat = {"messages": [{"role": "user", "content": question}]}
             for name, server in servers.items():
-                prompt, before = server.ask("apply-template", chat)["prompt"], machine.bytes_read_by(server.process.pid)
+                prompt, before = (
+                    server.ask("apply-template", chat)["prompt"],
+                    machine.bytes_read_by(server.process.pid),
+                )
                 answer = server.complete(prompt, 64)
                 read[name].append((machine.bytes_read_by(server.process.pid) - before) / 64)
                 timings[name].append(answer["timings"])

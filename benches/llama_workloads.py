@@ -33,7 +33,9 @@ def replay_model_and_trace(layers=None):
     """A GGUF file that routes as Qwen3-30B-A3B did, or without the public traces, as Granite."""
     name = "qwen3-30b-wiki" if PUBLIC_TRACES.exists() else "granite"
     trace = public_trace(name) if PUBLIC_TRACES.exists() else bundled_trace()
-    if not (path := ROOT / "target" / "models" / f"replay-{name}{f'-{layers}' if layers else ''}.gguf").exists():
+    if not (
+        path := ROOT / "target" / "models" / f"replay-{name}{f'-{layers}' if layers else ''}.gguf"
+    ).exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         replay_model.write(trace, draft := path.with_suffix(".part"), layers)
         draft.rename(path)

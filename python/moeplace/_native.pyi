@@ -840,6 +840,9 @@ class ExpertCache:
         now, or -1.
         """
 
+    def count_upload(self, nbytes: int) -> None:
+        """Adds to `uploaded_bytes`, for an engine that copies experts from the slots to a GPU."""
+
     def stats(self) -> ExpertCacheStats:
         """A frozen snapshot of the counters, also after `close`."""
 

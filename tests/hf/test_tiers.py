@@ -145,6 +145,7 @@ def test_a_resident_layers_experts_are_uploaded_once(rig):
     cuda.compute.run(len(cuda.compute.work))
     first, _, last = tier.counts()[1].layers
     assert last.loads == EXPERTS < first.loads
+    assert tier._cache.stats().uploaded_bytes == 768 * tier.counts()[1].loads
 
 
 def test_it_waits_once_for_a_round_of_uploads_and_not_for_residents(rig):
@@ -181,6 +182,12 @@ def test_a_streamed_layer_belongs_to_the_stream_that_uses_it(monkeypatch):
 
 
 def test_the_gpu_check_runs_with_the_cpu_in_place_of_a_gpu():
-    command = [sys.executable, ROOT / "benches/gpu/check_transformers.py", "--device", "cpu", "--small"]
+    command = [
+        sys.executable,
+        ROOT / "benches/gpu/check_transformers.py",
+        "--device",
+        "cpu",
+        "--small",
+    ]
     printed = subprocess.check_output(command, text=True)
     assert all(word in printed for word in ("same logits", "accelerate", "resident"))

@@ -51,7 +51,17 @@ class Server:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
         address = ["--host", "127.0.0.1", "--port", self.port]
-        flags = [*(["-m", model] if model else []), *address, "-c", 1024, "-np", 1, "--cache-ram", 0, *flags]
+        flags = [
+            *(["-m", model] if model else []),
+            *address,
+            "-c",
+            1024,
+            "-np",
+            1,
+            "--cache-ram",
+            0,
+            *flags,
+        ]
         self.command = command_line(build / "llama-server", flags, ours)
         self.env, self.patience = os.environ | (env or {}), patience
 
@@ -118,8 +128,14 @@ def probabilities_of(answer):
 
 def least_memory(build, model, *flags, env=None):
     """What a cap that is too small names."""
-    command = command_line(build / "llama-server", ["-m", model, *flags, "--host", "127.0.0.1", "--port", 0], ["--memory", "1K"])
-    refusal = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120)
+    command = command_line(
+        build / "llama-server",
+        ["-m", model, *flags, "--host", "127.0.0.1", "--port", 0],
+        ["--memory", "1K"],
+    )
+    refusal = subprocess.run(
+        command, env=os.environ | (env or {}), capture_output=True, text=True, timeout=120
+    )
     assert refusal.returncode == 2
     return int(re.search(r"moeplace: memory is too small: .* (\d+) bytes", refusal.stderr)[1])
 

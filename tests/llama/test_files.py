@@ -50,11 +50,14 @@ def rewrite(model, tensor_name):
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize("change", ["blk.1.attn_q.weight", "blk.1.ffn_up_exps.weight", "cut"])
+@pytest.mark.parametrize("change", ["blk.1.attn_q.weight", "blk.1.ffn_up_exps.weight", 1000, -1000])
 def test_other_bytes_end_the_server_with_the_cause(build, model, change):
     with Server(build, model, ours=["--memory", "1G"]) as server:
         server.complete(PROMPT, 2)
-        os.truncate(model, 1000) if change == "cut" else rewrite(model, change)
+        if isinstance(change, str):
+            rewrite(model, change)
+        else:
+            os.truncate(model, change % model.stat().st_size)
         with pytest.raises(OSError, match=r"closed|reset|refused"):
             server.complete(PROMPT, 2)
         assert server.process.wait(60) != 0
@@ -98,7 +101,9 @@ def test_serve_wakes_cold_with_other_weights(build, tiny, model, tmp_path):
 
 
 @pytest.mark.parametrize(("limit", "slots"), [([], 64), (["--models-max", 2], range(1, 30))])
-def test_a_routers_models_share_the_cap_and_have_their_own_files(build, tiny, tmp_path, limit, slots):
+def test_a_routers_models_share_the_cap_and_have_their_own_files(
+    build, tiny, tmp_path, limit, slots
+):
     (models := tmp_path / "models").mkdir()
     for seed, name in enumerate("ab"):
         shutil.copy(tiny("qwen3", seed), models / f"{name}.gguf")
@@ -138,14 +143,14 @@ def test_a_write_that_blocks_does_not_keep_a_signal_out(fast_build, model, tmp_p
 
 @pytest.mark.parametrize("launcher", ["run", "serve"])
 def test_the_files_are_those_that_llama_cpp_mapped(build, tiny, tmp_path, launcher):
-    """One shard is in another folder, under another name, and one more is in no numbered set."""
+    """One shard is in another folder, and one more is in no numbered set."""
     if not has_flag(build, "--shard"):
         pytest.skip("needs a build with --shard")
     write_tiny(tmp_path / "split.gguf", "qwen3", split_max_tensors=30)
     first, second = sorted(tmp_path.glob("*.gguf"))
     (tmp_path / "drive").mkdir()
     finish_gguf(gguf.GGUFWriter(extra := tmp_path / "drive" / "empty.gguf", "qwen3moe"))
-    flags = ["--shard", second.rename(tmp_path / "drive" / "rest"), "--shard", extra]
+    flags = ["--shard", f"{second.rename(tmp_path / 'drive' / second.name)},{extra}"]
     with Server(build, tiny("qwen3")) as server:
         expected = server.log_probabilities(PROMPT, 3)
     server = Server(build, first, *flags, ours=["--memory", "6M"])

@@ -187,7 +187,9 @@ def reporting(folder, free_mib=None, integrated=False):
     }
     """
     free = round((free_mib or 0) * 2**20)
-    return preloading(folder, source.replace("KIND", str(1 + integrated)).replace("FREE", str(free)))
+    return preloading(
+        folder, source.replace("KIND", str(1 + integrated)).replace("FREE", str(free))
+    )
 
 
 def test_fit_places_the_experts_as_in_stock(build, gpu, tiny, tmp_path):

@@ -100,7 +100,10 @@ def test_a_script_that_turns_mapping_off_is_stopped(build, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("unsigned long ggml_tensor_overhead(void) { return 8; }", "tensors or graphs have another"),
+        (
+            "unsigned long ggml_tensor_overhead(void) { return 8; }",
+            "tensors or graphs have another",
+        ),
         ("void ggml_backend_synchronize(void) {}", "ggml_backend_synchronize uses another layout"),
         ("int next = 4; int *ggml_backend_dev_backend_reg(void) { return &next; }", "API 4"),
     ],

@@ -160,6 +160,7 @@ class DeviceTier:
             for name, part in self._host_parts[layer].items()
         ]
         self._device.upload(copies, after=fence)
+        self._cache.count_upload(sum(source.nbytes for _, source, _ in copies))
 
     def _prefetch(self, layer: int, guesses: NDArray[np.int32], fence: Fence) -> None:
         """Uploads the predicted experts that are in the host cache. A disk read would stall this

@@ -11,7 +11,9 @@ from moeplace import Checkpoint, ModelProfile, _native
 from moeplace.llama import devices, flags
 
 
-def planned(profile: ModelProfile, cap: int | None, command: Sequence[str]) -> tuple[int, list[str]]:
+def planned(
+    profile: ModelProfile, cap: int | None, command: Sequence[str]
+) -> tuple[int, list[str]]:
     """Returns the cap on weights in host memory, and the flags to add to the user's `command`.
 
     They place nothing on a GPU: `--fit` knows better what fits there.
@@ -27,7 +29,10 @@ def planned(profile: ModelProfile, cap: int | None, command: Sequence[str]) -> t
         flags.value(command, os.environ, flags.FLASH_ATTENTION) or "auto"
     ):
         batch = 0
-    request: dict[str, object] = {"hardware": asdict(devices.detect(command)), "context_tokens": context}
+    request: dict[str, object] = {
+        "hardware": asdict(devices.detect(command)),
+        "context_tokens": context,
+    }
     request |= {"worker": "regular", "fill_spare": True, "prior_runs": []}
     memory, context, chosen = _native.llama_limits(profile, json.dumps(request), cap, batch)
     wanted = {flags.CONTEXT: context, flags.MICRO_BATCH: chosen}

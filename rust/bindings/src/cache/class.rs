@@ -185,6 +185,11 @@ impl ExpertCache {
         arrays::new_from(py, &[map.len()], &map)
     }
 
+    /// Adds to `uploaded_bytes`, for an engine that copies experts from the slots to a GPU.
+    fn count_upload(&self, py: Python<'_>, nbytes: u64) -> PyResult<()> {
+        self.with(py, |cache| cache.count_upload(nbytes))
+    }
+
     /// The files that it reads.
     #[getter]
     fn checkpoint(&self, py: Python<'_>) -> PyResult<Checkpoint> {

@@ -55,8 +55,13 @@ impl ExpertCache {
             start(&bytes);
             queue.wait();
         }
-        self.counts.uploaded_bytes += self.slots.layout.places[layer][part].bytes as u64;
+        self.count_upload(self.slots.layout.places[layer][part].bytes as u64);
         Ok(())
+    }
+
+    /// Counts `bytes` of experts that an engine has uploaded from the slots by itself.
+    pub fn count_upload(&mut self, bytes: u64) {
+        self.counts.uploaded_bytes = self.counts.uploaded_bytes.saturating_add(bytes);
     }
 
     /// Waits for the uploads that have been started, so that no later call has to.
