@@ -245,7 +245,7 @@ def test_the_text_and_the_plot(capsys, tmp_path):
         (lines([range(1, 17), *COUNTS]), [], "first row looks like the experts' numbers"),
         (lines([*COUNTS, COUNTS.sum(0)]), [], "last row is the sum"),
         (lines(np.c_[COUNTS, COUNTS.sum(1)]), [], "last column is the sum"),
-        ("5,x,6,7\nmeasured today\n9,2,3,8\n", [], "line 1 is neither numbers nor a header"),
+        ("5,x,6,7\nmeasured today\n9,2,3,8\n", [], "nor a header: 'x' is no count"),
         (BARE["headed"] * 2, [], "line 5: the header comes again"),
         *(
             (lines([("layer", "expert", "count", name), *((*c, 7) for c in CELLS)]), [], message)
@@ -257,7 +257,14 @@ def test_the_text_and_the_plot(capsys, tmp_path):
             ]
         ),
         ("layer,expert,total,routed\n" + lines((a, b, 9, n) for a, b, n in CELLS), [], "the same"),
-        (LONG.replace("count", "routed"), [], "name it `count`"),
+        (LONG.replace("count", "routed"), [], "name the columns layer, expert and count"),
+        (
+            "step,layer,expert,routed\n" + lines((s, *cell) for s in (0, 1) for cell in CELLS),
+            [],
+            "name the columns layer, expert and count",
+        ),
+        (LONG, ["--num-experts", "32"], "only experts 0 to 15 of 32"),
+        (CELLS, [], "looks like the layers' numbers: save the counts as an object by layer"),
         ("layer,expert,n\n" + lines((a, b + 1, n) for a, b, n in CELLS), [], "from 1 to 16"),
         ("layer,0,1,1\n0,5,6,7\n", [], "two columns for expert 1"),
         ("layer,1,2,3\n0,5,6,7\n", [], "no column for expert 0"),

@@ -187,3 +187,12 @@ def test_threads_share_a_model(saved, slots):
         results = list(threads.map(lambda batch: logits(model, batch), batches))
     for batch, result in zip(batches, results, strict=True):
         assert torch.equal(result, logits(whole, batch))
+
+
+def test_a_stale_index_is_ignored_as_transformers_ignores_it(tmp_path):
+    folder = tiny.save(tmp_path, "olmoe")
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00003.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.warns(UserWarning, match="the index is out of date"):
+        model = hf.load(folder, memory="1GiB", device="cpu")
+    assert torch.equal(logits(model), logits(resident(folder)))

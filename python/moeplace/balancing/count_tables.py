@@ -17,7 +17,7 @@ from moeplace.balancing.counts import Counts
 # A log line above a table may start with a bracket too. Comments above JSON are refused as JSON.
 _JSON = re.compile(r'(?:\s*(?:#|//|```).*+)*+\s*(\{\s*"|\[\s*[\[{])')
 _KEYS = ("logical_count", "loads", "counts")
-_LAYER_KEYS = ("layers", "layer_ids", "layer_idx", "layer_indices", "moe_layers", "layer")
+_LAYERS_KEY = re.compile(r"(moe_)?layers?(_?(ids?|idx|index|indices|num(ber)?s))?|index")
 _START_BYTES = 1 << 17
 _MAX_TOP_K = 16
 
@@ -56,7 +56,8 @@ def _from_json(text: str, num_experts: int | None) -> Counts | None:
     key = layers = None
     if isinstance(data, dict) and (key := _only_key(data, _KEYS, "counts")):
         lists = {name: value for name, value in data.items() if isinstance(value, list)}
-        data, layers = data[key], lists.get(_only_key(lists, _LAYER_KEYS, "layers' numbers"))
+        names = tuple(filter(_LAYERS_KEY.fullmatch, lists))
+        data, layers = data[key], lists.get(_only_key(lists, names, "layers' numbers"))
     if isinstance(data, dict):
         return _from_layers(data, num_experts)
     if isinstance(data, list) and data and all(isinstance(record, dict) for record in data):
@@ -67,6 +68,8 @@ def _from_json(text: str, num_experts: int | None) -> Counts | None:
     if not key and num_experts != counts.values.shape[2] and _may_be_ids(np.asarray(data)):
         otherwise = "" if num_experts else "; if they are counts, give --num-experts"
         raise ValueError(f"its lists look like routed ids: save those as .npy{otherwise}")
+    if not key and np.ndim(data) == 2 and (counts.values >= 0).all():
+        _from_rows(data, num_experts)  # It refuses a column that may hold the layers' numbers.
     return counts.as_whole_model() if key == "logical_count" else counts
 
 
@@ -101,9 +104,12 @@ def _from_layers(by_layer: dict[str, Any], num_experts: int | None) -> Counts | 
 def _from_records(records: list[dict[str, Any]], num_experts: int | None) -> Counts | None:
     records = list(map(_spread, records))
     names = list(dict.fromkeys(name for record in records for name in record))
-    csv.writer(table := io.StringIO()).writerows(
-        [names, *([_cell(record.get(name)) for name in names] for record in records)]
-    )
+    rows = ([record.get(name) for name in names] for record in records)
+    return _from_rows([names, *rows], num_experts)
+
+
+def _from_rows(rows: list[list[Any]], num_experts: int | None) -> Counts | None:
+    csv.writer(table := io.StringIO()).writerows(map(_cell, row) for row in rows)
     return _from_csv(table.getvalue().encode(errors="replace"), num_experts, is_from_json=True)
 
 

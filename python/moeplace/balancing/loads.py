@@ -56,8 +56,8 @@ def _read_trace(path: Path, data: bytes, is_cut: bool, given: fitting.Given, wor
         trace = Trace(file.experts, num_experts, prefill=file.prefill)
     except _native.CountsError:
         raise ValueError(
-            "it seems to have counts for each expert, but no column is named as theirs: name it "
-            "`count`, or for a column per expert, head them 0, 1, 2..."
+            "it seems to have counts, but its header does not say where: name the columns layer, "
+            "expert and count, or for a column per expert, layer, 0, 1, 2..."
         ) from None
     except (TypeError, ValueError) as error:
         cause = str(error)

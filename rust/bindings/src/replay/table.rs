@@ -89,7 +89,7 @@ fn read_counts<'py>(
 fn bad_table(error: &TableError) -> PyErr {
     match error {
         TableError::OutOfMemory => PyMemoryError::new_err(error.to_string()),
-        TableError::Counts => CountsError::new_err(error.to_string()),
+        TableError::Counts | TableError::AllExperts(_) => CountsError::new_err(error.to_string()),
         _ => PyValueError::new_err(error.to_string()),
     }
 }

@@ -21,6 +21,11 @@ pub enum TableError {
         "it is a table of counts for each expert, with no order of tokens, so it is not a trace"
     )]
     Counts,
+    /// The file has a row for each of this many experts, where a choice among them was wanted.
+    #[error(
+        "every token has all of the same {0} experts, so it holds counts or scores, not the experts that were chosen"
+    )]
+    AllExperts(usize),
     /// The file is too large for the memory that is left.
     #[error("there is not enough memory for its rows")]
     OutOfMemory,

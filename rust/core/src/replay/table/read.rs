@@ -186,10 +186,7 @@ fn check_is_a_choice(reading: &Reading, header: &Header) -> Result<(), TableErro
         && grouping.tokens() > 1
         && header.other_columns().next().is_some()
     {
-        return Err(TableError::Invalid(format!(
-            "every token has all of the same {} experts, so it holds counts or scores, not the experts that were chosen",
-            grouping.top_k
-        )));
+        return Err(TableError::AllExperts(grouping.top_k));
     }
     Ok(())
 }

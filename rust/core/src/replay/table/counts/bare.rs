@@ -8,35 +8,37 @@ const MAX_LONG_WIDTH: usize = 5;
 /// No model has its layers with experts further apart.
 const MAX_LAYER_STEP: f64 = 4.0;
 
-/// `values` has rows of `width`. If the user `has_confirmed` that width, all columns are experts.
-pub(super) fn check(values: &[f64], width: usize, has_confirmed: bool) -> Result<(), TableError> {
-    let rows: Vec<_> = values.chunks(width).collect();
-    let column = |at: usize| rows.iter().map(|row| row[at]).collect::<Vec<_>>();
-    let refuse = |cause: &str| Err(TableError::Invalid(cause.into()));
-    let first = sorted(rows[0].to_vec());
-    if first[0] <= 1.0 && first.windows(2).all(|pair| is_same(pair[0] + 1.0, pair[1])) {
-        return refuse(
-            "its first row looks like the experts' numbers: head the columns 0, 1, 2... or expert_0, expert_1...",
-        );
-    }
-    let used_rows = rows.iter().filter(|row| row.iter().any(|&value| value > 0.0)).count();
-    if used_rows > 2 && (0..width).all(|at| ends_in_sum(&column(at))) {
-        return refuse(
-            "its last row is the sum of the others: remove it, or give the table a header and a column `layer`",
-        );
-    }
-    if has_confirmed {
+/// Checks the first and the last row. `values` has rows of `width`.
+pub(super) fn check_rows(values: &[f64], width: usize) -> Result<(), TableError> {
+    let first = sorted(values[..width].to_vec());
+    let cause = if first[0] <= 1.0 && first.windows(2).all(|pair| is_same(pair[0] + 1.0, pair[1])) {
+        "its first row looks like the experts' numbers: head the columns expert_0, expert_1..."
+    } else if used_rows(values, width) > 2
+        && (0..width).all(|at| ends_in_sum(&column(values, width, at)))
+    {
+        "its last row is the sum of the others: remove it, or head the columns expert_0, expert_1..."
+    } else {
         return Ok(());
-    }
-    let advice = "give the table a header, or give --num-experts if every column is an expert";
+    };
+    Err(TableError::Invalid(cause.into()))
+}
+
+/// Why a column may not be an expert's, if there is such a column.
+pub(super) fn doubt_about_columns(values: &[f64], width: usize) -> Option<String> {
     let mut outer = (0..width).filter(|&at| at == 0 || at == width - 1 || width <= MAX_LONG_WIDTH);
-    if let Some(at) = outer.find(|&at| is_numbering(&column(at))) {
-        return refuse(&format!("its column {} looks like the layers' numbers: {advice}", at + 1));
+    if let Some(at) = outer.find(|&at| is_numbering(&column(values, width, at))) {
+        return Some(format!("its column {} looks like the layers' numbers", at + 1));
     }
-    if used_rows > 1 && rows.iter().all(|row| ends_in_sum(row)) {
-        return refuse(&format!("its last column is the sum of the others: {advice}"));
-    }
-    Ok(())
+    (used_rows(values, width) > 1 && values.chunks(width).all(ends_in_sum))
+        .then(|| "its last column is the sum of the others".into())
+}
+
+fn column(values: &[f64], width: usize, at: usize) -> Vec<f64> {
+    values.chunks(width).map(|row| row[at]).collect()
+}
+
+fn used_rows(values: &[f64], width: usize) -> usize {
+    values.chunks(width).filter(|row| row.iter().any(|&value| value > 0.0)).count()
 }
 
 /// Whether `values` are small, evenly spaced whole numbers that rise or come equally often.

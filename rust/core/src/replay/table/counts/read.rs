@@ -102,7 +102,23 @@ impl Reader<'_> {
     fn bare(&self) -> Result<CountTable, TableError> {
         let width = self.rows[0].cells.len();
         let values = self.counts(&(0..width).collect::<Vec<_>>())?;
-        bare::check(&values, width, self.num_experts == Some(width))?;
+        let is_json = self.sheet.is_from_json;
+        if !is_json {
+            bare::check_rows(&values, width)?;
+        }
+        if self.num_experts != Some(width)
+            && let Some(doubt) = bare::doubt_about_columns(&values, width)
+        {
+            let form = if is_json {
+                "save the counts as an object by layer"
+            } else {
+                "give the table a header"
+            };
+            let flag = self
+                .num_experts
+                .map_or(", or give --num-experts if every column is an expert", |_| "");
+            return Err(invalid(format!("{doubt}: {form}{flag}")));
+        }
         Ok(CountTable {
             shape: [1, self.rows.len(), width],
             values,
@@ -168,6 +184,12 @@ impl Reader<'_> {
             )));
         }
         let pairs: HashSet<_> = layers.iter().zip(&experts).collect();
+        if 2 * found <= width && pairs.len() == table.shape[1] * found {
+            return Err(invalid(format!(
+                "its layers have only experts 0 to {} of {width}. If each GPU counts its own from 0, number them as the model does; if the others are unused, give them rows",
+                found - 1
+            )));
+        }
         if self.num_experts.is_none() && pairs.len() < table.shape[1] * width {
             table.notices.push(format!(
                 "some experts have no row, and count as unused. If a layer has more than {width} experts, give --num-experts"

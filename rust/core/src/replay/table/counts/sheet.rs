@@ -20,7 +20,7 @@ pub(super) struct Sheet<'a> {
     lines_above: usize,
     /// The text below the header.
     body: &'a str,
-    is_from_json: bool,
+    pub is_from_json: bool,
 }
 
 pub(super) struct Row {
@@ -109,7 +109,11 @@ impl<'a> Sheet<'a> {
 
     /// A `line`, as messages name it.
     pub fn place(&self, line: usize) -> String {
-        if self.is_from_json { format!("record {}", line - 1) } else { format!("line {line}") }
+        if self.is_from_json {
+            format!("record {}", line - usize::from(!self.header.is_empty()))
+        } else {
+            format!("line {line}")
+        }
     }
 
     /// An error about one line.
@@ -140,11 +144,14 @@ fn check_are_titles(
         let numbers = cells.iter().filter(|cell| is_number(cell)).count();
         let is_row = !is_comment(line) && numbers > 1 && 2 * numbers > cells.len();
         if is_row || at + 1 == above.len() && cells.len() == width {
-            let odd = cells.iter().find(|cell| !is_number(cell)).map_or("#", String::as_str);
-            let odd = shown(odd);
+            let advice = match cells.iter().find(|cell| !is_number(cell)) {
+                Some(odd) if is_row && cells.windows(2).all(|pair| pair != ["0", "1"]) => {
+                    format!("{} is no count", shown(odd))
+                }
+                _ => "a header is `layer,expert,count`, or `layer,0,1,...` with a row for each layer and a column for each expert".into(),
+            };
             return Err(TableError::Invalid(format!(
-                "line {number} is neither numbers nor a header: it has {odd}. A header is `layer,expert,count`, or \
-                `layer,0,1,...` with a row for each layer and a column for each expert"
+                "line {number} is neither numbers nor a header: {advice}"
             )));
         }
     }
