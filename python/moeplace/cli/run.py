@@ -29,8 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--record", metavar="FILE", help="write the routing to it, for `simulate`")
     add("--no-look-ahead", action="store_true", help="never prefetch on the next router's guess")
-    # For `serve`, whose state is only a cache: one that does not fit the model is replaced.
-    add("--disposable-state", action="store_true", help=argparse.SUPPRESS)
+    add("--disposable-state", action="store_true", help="replace a state of another model")
     add(
         "program", nargs="+", metavar="COMMAND", help="after --, such as llama-server -m model.gguf"
     )

@@ -98,7 +98,7 @@ def _cpu_layers(
 
 
 def _on_cpu(program: str, layers: int | None) -> Additions:
-    """llama-bench reads no variables. For the others they are better: they pass through a script."""
+    """llama-bench reads no variables. The others get those, which pass through a script."""
     if program == "llama-bench":
         return Additions(["-ot", "exps=CPU"] if layers is None else ["-ncmoe", str(layers)], {})
     if layers is None:

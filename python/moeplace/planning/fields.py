@@ -107,10 +107,10 @@ class PlanFields:
     hub: HubModel | None = None
     resident_layers: int = 0
     """How many of the last MoE layers keep their experts on the device, with no host copy."""
-    batch_tokens: int = 0
-    """How many of a prompt's tokens are computed at once; 0 leaves that to the engine."""
     settings: tuple[tuple[str, str | None], ...] = ()
     """The engine's flags that cannot be derived from the other fields."""
+    batch_tokens: int = 0
+    """How many of a prompt's tokens are computed at once; 0 leaves that to the engine."""
 
     @property
     def compute_tier(self) -> Tier:

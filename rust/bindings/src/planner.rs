@@ -150,8 +150,8 @@ fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64>
     core::cache_bytes(&profile.sizes, None, free_bytes).map_err(no_plan)
 }
 
-/// Returns llama-server's cap on weights in host memory, its context, and its batch size or 0 for
-/// its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
+/// Returns llama-server's cap on weights in host memory, its context, and its batch size or 0
+/// for its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
 #[pyfunction]
 fn llama_limits(
     profile: &ModelProfile,

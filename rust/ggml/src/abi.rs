@@ -5,6 +5,14 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 /// An opaque pointer to a ggml object.
 pub type Handle = *mut c_void;
 
+/// The types of a device's `init_backend`, and of a back end's entries. They may throw.
+pub type Init = unsafe extern "C-unwind" fn(Handle, *const c_char) -> Handle;
+pub type Compute = unsafe extern "C-unwind" fn(Handle, Handle) -> c_int;
+/// `free` or `synchronize`.
+pub type Plain = unsafe extern "C-unwind" fn(Handle);
+/// `set_tensor_async` or `get_tensor_async`.
+pub type Transfer = unsafe extern "C-unwind" fn(Handle, *mut Tensor, *mut c_void, usize, usize);
+
 pub const SUCCESS: c_int = 0;
 pub const FAILED: c_int = -1;
 pub const TYPE_F32: c_int = 0;

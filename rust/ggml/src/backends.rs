@@ -8,34 +8,13 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use crate::abi::word::{backend, device};
-use crate::abi::{DEVICE_CPU, FAILED, Handle, Tensor};
+use crate::abi::{Compute, DEVICE_CPU, FAILED, Handle, Init, Plain, Tensor, Transfer};
 use crate::api::ggml;
 use crate::faults::{guarded, lock, stop};
 use crate::gpus::Gpu;
 use crate::graph::Graph;
-use crate::uploads::Uploads;
+use crate::uploads::{GpuEntries, Uploads};
 use crate::{compute, gpus, loading};
-
-type Init = unsafe extern "C-unwind" fn(Handle, *const c_char) -> Handle;
-/// `free` or `synchronize`.
-type Plain = unsafe extern "C-unwind" fn(Handle);
-/// `set_tensor_async` or `get_tensor_async`.
-pub type Copy = unsafe extern "C-unwind" fn(Handle, *mut Tensor, *mut c_void, usize, usize);
-pub type Compute = unsafe extern "C-unwind" fn(Handle, Handle) -> c_int;
-
-/// A GPU's back end, with its own entries.
-pub struct GpuEntries {
-    backend: usize,
-    pub set_tensor_async: Copy,
-    get_tensor_async: Copy,
-    pub synchronize: Plain,
-}
-
-impl GpuEntries {
-    pub fn backend(&self) -> Handle {
-        std::ptr::with_exposed_provenance_mut(self.backend)
-    }
-}
 
 enum Role {
     Cpu(Mutex<Graph>),
@@ -100,8 +79,8 @@ unsafe fn wrap(device: Handle, backend: Handle) -> Option<Wrapped> {
             Role::Cpu(Mutex::default())
         } else {
             loading::note_gpu(Gpu::describe(device));
-            let set = entry::<Copy>(backend, backend::SET_TENSOR_ASYNC);
-            let get = entry::<Copy>(backend, backend::GET_TENSOR_ASYNC);
+            let set = entry::<Transfer>(backend, backend::SET_TENSOR_ASYNC);
+            let get = entry::<Transfer>(backend, backend::GET_TENSOR_ASYNC);
             let wait = entry::<Plain>(backend, backend::SYNCHRONIZE);
             let entries = GpuEntries {
                 backend: backend.expose_provenance(),

@@ -1,6 +1,8 @@
 //! The cache's current call. llama.cpp has a node, or some uploads, for each part of a layer's
 //! experts, such as gate, up and down. The first begins the call, and queues all of its reads.
 
+use std::ops::Deref;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
 use moeplace_core::cache::CacheError;
@@ -24,6 +26,48 @@ impl Routed {
     }
 }
 
+/// A model, and whose turn it is to use its cache.
+pub struct Served {
+    model: Arc<Model>,
+    /// Held while a graph is computed, so that contexts take turns.
+    calls: Mutex<Calls>,
+    uploads_ended: Condvar,
+}
+
+impl Deref for Served {
+    type Target = Model;
+
+    fn deref(&self) -> &Model {
+        &self.model
+    }
+}
+
+impl Served {
+    pub fn new(model: Arc<Model>) -> Self {
+        let Model { weights, journal, .. } = &*model;
+        let steps = Steps::new(weights.parts.len(), weights.last_layer, journal.trace.is_some());
+        let (current, is_for_gpu, parts, computed, order, uploader) = Default::default();
+        let calls = Mutex::new(Calls { steps, current, is_for_gpu, parts, computed, order, uploader });
+        Self { model, calls, uploads_ended: Condvar::new() }
+    }
+
+    /// Waits until no other thread computes with the cache, or uploads from it.
+    pub fn turn(&self) -> MutexGuard<'_, Calls> {
+        let is_taken = |calls: &mut Calls| {
+            calls.uploader.is_some_and(|uploader| uploader != thread::current().id())
+        };
+        let calls = self.uploads_ended.wait_while(lock(&self.calls), is_taken);
+        calls.unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for this thread's uploads, and lets other threads have their turn.
+    pub fn end_uploads(&self) {
+        lock(&self.cache).finish_uploads();
+        lock(&self.calls).uploader = None;
+        self.uploads_ended.notify_all();
+    }
+}
+
 pub struct Calls {
     steps: Steps,
     /// `None` after a failure.
@@ -36,15 +80,10 @@ pub struct Calls {
     order: Vec<usize>,
     /// The thread whose GPU may be reading slots. No other may use the cache meanwhile, as it could
     /// not wait for that GPU.
-    pub uploader: Option<ThreadId>,
+    uploader: Option<ThreadId>,
 }
 
 impl Calls {
-    pub fn new(steps: Steps) -> Self {
-        let (parts, computed, order) = Default::default();
-        Self { steps, current: None, is_for_gpu: false, parts, computed, order, uploader: None }
-    }
-
     pub fn lend(&mut self) {
         self.uploader = Some(thread::current().id());
     }

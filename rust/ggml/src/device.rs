@@ -11,7 +11,7 @@ use crate::abi::word::{BufferType, backend, device, registry as entry};
 use crate::abi::{DEVICE_ACCELERATOR, DeviceProperties, FAILED, Handle, Table, Tensor};
 use crate::api::ggml;
 use crate::faults::guarded;
-use crate::loading;
+use crate::{backends, loading};
 
 const NAME: &CStr = c"moeplace";
 const DESCRIPTION: &CStr = c"routed experts, from moeplace's cache";
@@ -148,6 +148,7 @@ unsafe extern "C" fn buffer_over(_: Handle, start: *mut c_void, len: usize, _: u
     if !guarded(false, loading::end_mapping) {
         return null_mut();
     }
+    guarded((), backends::wrap_devices);
     // SAFETY: these are llama.cpp's arguments for the same call on the CPU.
     unsafe { (ggml().api.cpu_buffer_over)(start, len) }
 }

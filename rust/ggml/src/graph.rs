@@ -8,8 +8,7 @@ use std::ptr::copy_nonoverlapping;
 
 use moeplace_core::cache::PartPlace;
 
-use crate::abi::{GraphStart, Handle, SUCCESS, Tensor};
-use crate::backends::Compute;
+use crate::abi::{Compute, GraphStart, Handle, SUCCESS, Tensor};
 
 /// A flush is due once this many floats have been gathered, so that they stay in the CPU's cache.
 const MAX_GATHERED: usize = 1 << 18;

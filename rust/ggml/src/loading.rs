@@ -24,7 +24,7 @@ use crate::model::Model;
 use crate::report::Reporter;
 use crate::settings::Settings;
 use crate::weights::{Mapping, Weights};
-use crate::{backends, registry, signals};
+use crate::{registry, signals};
 
 /// The range of one `posix_madvise` call. The kernel reads at most its read-ahead size per call,
 /// which is seldom less than this.
@@ -232,7 +232,6 @@ impl Loader {
         }
         weights.watch().map_err(|error| error.to_string())?;
         signals::explain_cut_files(&weights.mappings);
-        backends::wrap_devices();
         (self.loaded, self.gpus) = (Some(weights), Vec::new());
         Ok(())
     }

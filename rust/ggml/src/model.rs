@@ -1,20 +1,17 @@
-//! A served model: its weights, its cache, and whose turn it is to use that.
+//! A served model: its weights, its cache and its files.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::thread;
+use std::sync::{Arc, Mutex};
 
 use moeplace_core::cache::{CacheError, CacheSettings, ExpertCache, ExpertCacheStats, Room};
 use moeplace_core::size::Size;
 
-use crate::calls::Calls;
 use crate::faults::{lock, say, stop};
 use crate::gpus::Gpu;
 use crate::journal::Journal;
 use crate::settings::Settings;
 use crate::signals;
-use crate::steps::Steps;
 use crate::weights::Weights;
 
 pub struct Model {
@@ -22,9 +19,6 @@ pub struct Model {
     pub weights: Weights,
     /// Whether it is the model of a program, which may be ended, rather than of a library's caller.
     pub owns_process: bool,
-    /// Held while a graph is computed, so that contexts take turns.
-    calls: Mutex<Calls>,
-    uploads_ended: Condvar,
     /// Locked only briefly, so that the cache can be saved at any time.
     pub cache: Mutex<ExpertCache>,
     pub journal: Arc<Journal>,
@@ -66,33 +60,14 @@ impl Model {
             if is_pinned { " of pinned memory" } else { "" },
             Size(beside),
         ));
-        let steps = Steps::new(weights.parts.len(), weights.last_layer, journal.trace.is_some());
         Ok(Self {
             settings: settings.clone(),
             weights,
             owns_process,
-            calls: Mutex::new(Calls::new(steps)),
-            uploads_ended: Condvar::new(),
             cache: Mutex::new(cache),
             journal,
             is_known_slow: AtomicBool::new(false),
         })
-    }
-
-    /// Waits until no other thread computes with the cache, or uploads from it.
-    pub fn turn(&self) -> MutexGuard<'_, Calls> {
-        let is_taken = |calls: &mut Calls| {
-            calls.uploader.is_some_and(|uploader| uploader != thread::current().id())
-        };
-        let calls = self.uploads_ended.wait_while(lock(&self.calls), is_taken);
-        calls.unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Waits for this thread's uploads, and lets other threads have their turn.
-    pub fn end_uploads(&self) {
-        lock(&self.cache).finish_uploads();
-        lock(&self.calls).uploader = None;
-        self.uploads_ended.notify_all();
     }
 
     /// The counters, with those from before the program last unloaded the model.

@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 use crate::abi::Tensor;
+use crate::calls::Served;
 use crate::model::Model;
 use crate::report::Reporter;
 use crate::weights::Stack;
 
 pub struct Entry {
     pub id: u64,
-    pub model: Arc<Model>,
+    pub model: Arc<Served>,
     _reporter: Reporter,
 }
 
@@ -23,7 +24,7 @@ pub fn entries() -> RwLockReadGuard<'static, Vec<Entry>> {
 pub fn add(id: u64, model: Arc<Model>, reporter: Reporter) {
     MODELS.write().unwrap_or_else(PoisonError::into_inner).push(Entry {
         id,
-        model,
+        model: Arc::new(Served::new(model)),
         _reporter: reporter,
     });
 }
@@ -38,7 +39,7 @@ pub fn remove(addresses: &Range<usize>) {
 }
 
 /// Finds the cached tensor that these `addresses` are within, and their range in it.
-pub fn find_bytes(addresses: &Range<usize>) -> Option<(Arc<Model>, Stack, Range<usize>)> {
+pub fn find_bytes(addresses: &Range<usize>) -> Option<(Arc<Served>, Stack, Range<usize>)> {
     entries().iter().find_map(|Entry { model, .. }| {
         let (start, &stack) = model.weights.stacks.range(..=addresses.start).next_back()?;
         let range = addresses.start - start..addresses.end - start;
@@ -49,7 +50,7 @@ pub fn find_bytes(addresses: &Range<usize>) -> Option<(Arc<Model>, Stack, Range<
 
 /// Finds the model and part that `weights` belong to, if they are a whole cached tensor. Any other
 /// use of that tensor reads the mapped file, which is slow but correct.
-pub fn find(weights: &Tensor) -> Option<(Arc<Model>, Stack)> {
+pub fn find(weights: &Tensor) -> Option<(Arc<Served>, Stack)> {
     let (model, stack, range) = find_bytes(&(weights.data.addr()..weights.data.addr() + 1))?;
     let shape = (weights.len(1) * weights.strides[1], weights.strides[2], weights.len(2));
     let experts = model.weights.checkpoint.profile().num_experts;

@@ -10,10 +10,9 @@ use std::sync::{Arc, Weak};
 
 use moeplace_core::cache::{CacheError, UploadQueue};
 
-use crate::abi::{TYPE_I32, Tensor, USAGE_WEIGHTS};
+use crate::abi::{Handle, Plain, TYPE_I32, Tensor, Transfer, USAGE_WEIGHTS};
 use crate::api::ggml;
-use crate::backends::GpuEntries;
-use crate::calls::{Calls, Routed};
+use crate::calls::{Calls, Routed, Served};
 use crate::faults::{guarded, lock};
 use crate::model::Model;
 use crate::registry;
@@ -24,6 +23,20 @@ use crate::weights::Stack;
 static PADDING: [u8; 512] = [0; _];
 /// The name of a layer's ids, which its number follows.
 const IDS: &str = "ffn_moe_topk-";
+
+/// A GPU's back end, with its own entries.
+pub struct GpuEntries {
+    pub backend: usize,
+    pub set_tensor_async: Transfer,
+    pub get_tensor_async: Transfer,
+    pub synchronize: Plain,
+}
+
+impl GpuEntries {
+    fn backend(&self) -> Handle {
+        std::ptr::with_exposed_provenance_mut(self.backend)
+    }
+}
 
 impl UploadQueue for GpuEntries {
     fn wait(&self) {
@@ -50,9 +63,9 @@ pub struct Uploads {
     /// The latest ids that have arrived and begun no call yet, with the model's number for their layer.
     fetched: Option<(usize, Vec<i32>, usize)>,
     /// The model whose slots this back end may be reading.
-    borrowed: Option<Arc<Model>>,
+    borrowed: Option<Arc<Served>>,
     /// The model whose experts are in this back end's cache.
-    cached: Weak<Model>,
+    cached: Weak<Served>,
     /// Whether the next graph lacks an expert.
     has_failed: bool,
     /// Whether llama.cpp's cache lacks an expert that it takes to be there, which nothing can mend.

@@ -52,8 +52,8 @@ pub use rounds::{Poll, Round};
 pub use saving::SavedCache;
 pub use schedule::Visit;
 pub use settings::{CacheSettings, Room};
+pub use slots::UploadQueue;
 pub use stats::{ExpertCacheStats, PhaseCounts};
-pub use uploads::UploadQueue;
 
 pub use crate::checkpoint::readers::Waiter;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::layout::Layout;
-use super::{CacheError, Memory, UploadQueue};
+use super::{CacheError, Memory};
 use crate::checkpoint::queue::{Priority, Progress, Source, Transfer};
 use crate::checkpoint::readers::{Readers, Waiter};
 use crate::checkpoint::{Checkpoint, CheckpointError, ExpertId};
@@ -47,6 +47,12 @@ struct Slot {
     cells: Vec<Option<Cell>>,
     /// The number of the latest batch of uploads that reads it.
     lent_to: u64,
+}
+
+/// A GPU's queue of uploads.
+pub trait UploadQueue: Send + Sync {
+    /// Returns once no upload that has been started will read its source any more.
+    fn wait(&self);
 }
 
 /// The uploads that may still be reading slots. Dropping this waits for them.

@@ -5,15 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::slots::{Resident, Status};
+use super::slots::{Resident, Status, UploadQueue};
 use super::{CacheError, ExpertCache};
 use crate::checkpoint::queue::Priority;
-
-/// A GPU's queue of uploads.
-pub trait UploadQueue: Send + Sync {
-    /// Returns once no upload that has been started will read its source any more.
-    fn wait(&self);
-}
 
 impl ExpertCache {
     /// Starts the reads for a call whose experts will be uploaded, in this order of `parts`.

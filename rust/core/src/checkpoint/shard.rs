@@ -93,10 +93,10 @@ impl Shard {
     }
 
     /// Reads the header of a `file` that is open already, and keeps to that file.
-    pub fn adopt(path: PathBuf, file: File) -> Result<(Self, Header), CheckpointError> {
-        let open = Arc::new(Descriptor::of(file, &path)?);
+    pub fn adopt(path: &Path, file: File) -> Result<(Self, Header), CheckpointError> {
+        let open = Arc::new(Descriptor::of(file, path)?);
         open.is_new.store(false, Ordering::Relaxed);
-        let (shard, header) = Self::read(&path, &open)?;
+        let (shard, header) = Self::read(path, &open)?;
         *shard.shared.lock() = Shared { in_use: Arc::downgrade(&open), kept: Some(open) };
         Ok((shard, header))
     }

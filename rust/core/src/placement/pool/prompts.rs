@@ -41,7 +41,9 @@ impl Prompts {
     }
 
     pub(super) fn settle_in(&mut self, decoded: &[Key]) {
-        decoded.iter().for_each(|&key| self.is_guest[key as usize] = false);
+        for &key in decoded {
+self.is_guest[key as usize] = false;
+}
     }
 }
 
@@ -76,7 +78,9 @@ impl Pool {
     ) {
         let keys = self.table.layer_keys(layer);
         let uses = &mut prompts.uses[keys.start as usize..keys.end as usize];
-        uses.iter_mut().for_each(|count| *count /= 2);
+        for count in &mut *uses {
+*count /= 2;
+}
         ids.iter().filter(|&&id| id >= 0).for_each(|&id| uses[id as usize] += 1);
         prompts.batch = (ids.len(), self.demand.keys.len());
         if self.wanted.is_empty() {
