@@ -47,7 +47,8 @@ impl Served {
         let Model { weights, journal, .. } = &*model;
         let steps = Steps::new(weights.parts.len(), weights.last_layer, journal.trace.is_some());
         let (current, is_for_gpu, parts, computed, order, uploader) = Default::default();
-        let calls = Mutex::new(Calls { steps, current, is_for_gpu, parts, computed, order, uploader });
+        let calls =
+            Mutex::new(Calls { steps, current, is_for_gpu, parts, computed, order, uploader });
         Self { model, calls, uploads_ended: Condvar::new() }
     }
 

@@ -65,17 +65,13 @@ pub unsafe fn run(graph: &mut Graph) -> c_int {
         graph.flush()?;
         Ok(turn.as_ref().map_or(Ok(()), |(model, calls)| calls.check_step(model))?)
     };
-    match (compute(), turn) {
-        (Ok(()), _) => SUCCESS,
-        (Err(Failure::Ggml(Status(status))), turn) => {
-            turn.into_iter().for_each(|(_, mut calls)| calls.abandon());
-            status
-        }
-        (Err(Failure::Cache(cause)), turn) => {
-            turn.into_iter().for_each(|(model, mut calls)| calls.fail(model, &cause));
-            FAILED
-        }
+    let Err(failure) = compute() else { return SUCCESS };
+    match (&failure, &mut turn) {
+        (Failure::Cache(cause), Some((model, calls))) => calls.fail(model, cause),
+        (_, Some((_, calls))) => calls.abandon(),
+        (_, None) => {}
     }
+    if let Failure::Ggml(Status(status)) = failure { status } else { FAILED }
 }
 
 /// The ids of a graph's latest served node.

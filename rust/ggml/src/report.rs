@@ -155,11 +155,10 @@ impl Files {
 
     /// A failure does not stop the model: it is reported once, and the write is retried later.
     fn succeeded(&mut self, output: &Output, outcome: io::Result<()>) -> bool {
-        if let Err(error) = &outcome
-            && !std::mem::replace(&mut self.has_failed, true)
-        {
+        let Err(error) = outcome else { return true };
+        if !std::mem::replace(&mut self.has_failed, true) {
             say(format_args!("{} cannot be written: {error}", output.path().display()));
         }
-        outcome.is_ok()
+        false
     }
 }

@@ -82,7 +82,9 @@ pub fn guard() -> std::io::Result<()> {
         block_on_this_thread();
         loop {
             // The program may install its own handlers at any time.
-            TERMINATING_SIGNALS.into_iter().for_each(|signal| chain_handler(signal, save_first));
+            for signal in TERMINATING_SIGNALS {
+                chain_handler(signal, save_first);
+            }
             if !wait_until(|| HELD.load(SeqCst) == 0) {
                 release();
             }

@@ -50,7 +50,7 @@ impl UploadQueue for GpuEntries {
 struct Download {
     block: usize,
     /// The ids' tensor, over the memory that they arrive in.
-    tensor: Tensor,
+    tensor: Box<Tensor>,
 }
 
 // SAFETY: it is used only under the lock of its back end's `Uploads`.
@@ -89,7 +89,7 @@ impl Uploads {
         self.download = digits
             .and_then(|digits| digits.parse().ok())
             .filter(|_| tensor.kind == TYPE_I32 && is_whole)
-            .map(|block| Download { block, tensor: tensor.at(data.cast()) });
+            .map(|block| Download { block, tensor: tensor.at(data.cast()).into() });
     }
 
     /// # Safety

@@ -3,7 +3,29 @@
 use std::ops::Range;
 
 use super::division::Division;
-use super::{Buffer, CacheError, PartPlace};
+use super::{Buffer, CacheError};
+
+/// Where one part of a layer's experts is, in every slot that the layer uses.
+#[derive(Clone, Copy, Debug)]
+pub struct PartPlace {
+    /// The part's index in the checkpoint's layout of the layer.
+    pub part: usize,
+    /// The part's address in slot 0.
+    pub address: usize,
+    /// The distance between consecutive slots, in bytes.
+    pub stride: usize,
+    /// The part's size.
+    pub bytes: usize,
+}
+
+impl PartPlace {
+    /// Its addresses in a `slot`.
+    #[inline]
+    pub fn in_slot(&self, slot: usize) -> Range<usize> {
+        let start = self.address + slot * self.stride;
+        start..start + self.bytes
+    }
+}
 
 /// Those of a layer's slots that are in one buffer.
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::banks::{self, Bank};
+use super::banks::{self, Bank, PartPlace};
 use super::division::Division;
 use super::{Buffer, CacheError, Memory, Room};
 use crate::checkpoint::direct::{PAGE, SMALL_BLOCK};
@@ -22,28 +22,6 @@ const MAX_PADDING: f64 = 0.015;
 /// A grain is also rejected if its padding leaves less than this fraction of the memory for expert
 /// weights.
 const MIN_UTILIZATION: f64 = 0.96;
-
-/// Where one part of a layer's experts is, in every slot that the layer uses.
-#[derive(Clone, Copy, Debug)]
-pub struct PartPlace {
-    /// The part's index in the checkpoint's layout of the layer.
-    pub part: usize,
-    /// The part's address in slot 0.
-    pub address: usize,
-    /// The distance between consecutive slots, in bytes.
-    pub stride: usize,
-    /// The part's size.
-    pub bytes: usize,
-}
-
-impl PartPlace {
-    /// Its addresses in a `slot`.
-    #[inline]
-    pub fn in_slot(&self, slot: usize) -> Range<usize> {
-        let start = self.address + slot * self.stride;
-        start..start + self.bytes
-    }
-}
 
 /// Layers are in groups, and each group has slots of its own, numbered from 0.
 pub(super) struct Layout {

@@ -43,10 +43,9 @@ mod slots;
 mod stats;
 mod uploads;
 
-pub use banks::Bank;
+pub use banks::{Bank, PartPlace};
 pub use error::CacheError;
 pub use expert_cache::ExpertCache;
-pub use layout::PartPlace;
 pub use memory::{Buffer, Memory};
 pub use rounds::{Poll, Round};
 pub use saving::SavedCache;

@@ -58,7 +58,9 @@ impl Checkpoint {
     pub fn from_open_files(files: Vec<(PathBuf, File)>) -> Result<Self, CheckpointError> {
         let path = files.first().map(|(path, _)| path.clone()).unwrap_or_default();
         let count = NonZeroUsize::new(files.len()).ok_or("there is no file").in_file(&path)?;
-        let index = |(path, file): (PathBuf, File)| Shard::adopt(&path, file).map(|(own, all)| (Arc::new(own), all));
+        let index = |(path, file): (PathBuf, File)| {
+            Shard::adopt(&path, file).map(|(own, all)| (Arc::new(own), all))
+        };
         let (shards, mut headers): (Vec<_>, Vec<_>) =
             files.into_iter().map(index).collect::<Result<_, _>>()?;
         let mut later = HashSet::new();

@@ -73,7 +73,7 @@ impl Stamp {
 pub(super) mod simulated {
     use std::sync::Mutex;
 
-    use super::Stamp;
+    use crate::checkpoint::stamp::Stamp;
 
     #[derive(Clone, Copy)]
     pub enum Times {

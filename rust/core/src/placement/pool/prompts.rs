@@ -42,8 +42,8 @@ impl Prompts {
 
     pub(super) fn settle_in(&mut self, decoded: &[Key]) {
         for &key in decoded {
-self.is_guest[key as usize] = false;
-}
+            self.is_guest[key as usize] = false;
+        }
     }
 }
 
@@ -79,8 +79,8 @@ impl Pool {
         let keys = self.table.layer_keys(layer);
         let uses = &mut prompts.uses[keys.start as usize..keys.end as usize];
         for count in &mut *uses {
-*count /= 2;
-}
+            *count /= 2;
+        }
         ids.iter().filter(|&&id| id >= 0).for_each(|&id| uses[id as usize] += 1);
         prompts.batch = (ids.len(), self.demand.keys.len());
         if self.wanted.is_empty() {
