@@ -16,8 +16,8 @@ from programs import (
     probabilities_of,
 )
 
-# The GPU takes a batch of 32 tokens or more. The last prompt is two such batches.
-PROMPTS = [[3 + 7 * n % 280 for n in range(length)] for length in (9, 100)]
+# The GPU takes a batch of 32 tokens or more.
+PROMPTS = [[3 + 7 * n % 280 for n in range(length)] for length in (9, 48)]
 COMMON = ["-ngl", 99, "-ub", 64, "-fa", "off"]
 SETUPS = {
     "cpu-moe": ["--cpu-moe"],
@@ -111,7 +111,7 @@ def test_a_batch_without_logits_beside_the_gpus_cache(build, cache_flags, tiny, 
 def test_a_prompt_uploads_from_pinned_slots_and_reads_each_expert_once(build, gpu, tiny, tmp_path):
     stats, model = tmp_path / "stats.json", tiny("qwen3")
     with Server(build, model, *COMMON, "--cpu-moe", ours=["--stats", stats]) as server:
-        server.complete(PROMPTS[1], 1)
+        server.complete(PROMPTS[1] * 2, 1)
     assert "of pinned memory" in server.log
     counted = counts(stats)
     assert counted["bytes_read"] <= counted["resident_bytes"] < counted["uploaded_bytes"]
@@ -137,7 +137,7 @@ def test_a_read_that_fails_is_never_uploaded(build, request, tiny, tmp_path, set
     """After a failure, llama.cpp's cache would take the expert to be there. So the program ends."""
     more = request.getfixturevalue("cache_flags" if setup == "gpu-cache" else "gpu") or []
     model, flags = shutil.copy(tiny("qwen3"), tmp_path), [*more, *COMMON, *SETUPS[setup]]
-    switch, prompt = tmp_path / "failing", PROMPTS[1][: 9 if setup == "gpu-cache" else 64]
+    switch, prompt = tmp_path / "failing", PROMPTS[setup != "gpu-cache"]
     env = preloading(tmp_path, FAILING_READS) | {"SWITCH": str(switch)}
     with Server(build, model, *flags) as server:
         expected = server.log_probabilities(prompt, 2)
@@ -178,12 +178,14 @@ def reporting(folder, free_mib=None, integrated=False):
     static int kind(void *device) { return REAL(ggml_backend_dev_type, int (*)(void *))(device); }
     int ggml_backend_dev_type(void *device) { return kind(device) == 1 ? KIND : kind(device); }
     void ggml_backend_dev_memory(void *device, size_t *free, size_t *total) {
+        int is_gpu = kind(device) == 1;
         REAL(ggml_backend_dev_memory, void (*)(void *, size_t *, size_t *))(device, free, total);
-        if (kind(device) == 1 && FREE) *free = FREE;
+        if (is_gpu && FREE) *free = FREE;
     }
     void ggml_backend_dev_get_props(void *device, size_t *words) {
+        int is_gpu = kind(device) == 1;
         REAL(ggml_backend_dev_get_props, void (*)(void *, size_t *))(device, words);
-        if (kind(device) == 1 && FREE) words[2] = FREE;
+        if (is_gpu && FREE) words[2] = FREE;
     }
     """
     free = round((free_mib or 0) * 2**20)
@@ -219,4 +221,4 @@ def test_an_integrated_gpus_weights_count_against_the_cap(build, gpu, tiny, tmp_
     apart = least_memory(build, model, *COMMON, "--cpu-moe")
     assert least_memory(build, model, env=env) > apart + 4 * 2**20
     with Server(build, model, ours=["--memory", "7M"], env=env) as server:
-        assert re.search(r"caching \d of 64", server.eventual_log("caching"))
+        assert re.search(r"caching 1\d of 64 .* MiB, beside 5\.", server.eventual_log("caching"))

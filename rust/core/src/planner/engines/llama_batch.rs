@@ -12,7 +12,7 @@ pub(super) const DEFAULT_TOKENS: u64 = 512;
 const MAX_TOKENS: u64 = 8192;
 /// The buffers take at most one part in this many of the room for experts. Experts on a GPU only
 /// save time, while those in host memory save reads.
-pub(super) const HOST_SHARE: u64 = 6;
+pub(super) const HOST_SHARE: u64 = 8;
 pub(super) const DEVICE_SHARE: u64 = 2;
 
 /// What a batch of `tokens` needs on a `tier`, beyond what the default one does.
