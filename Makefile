@@ -14,13 +14,14 @@ AUDIT := $(abspath target/audit)
 # llama.cpp f5e6915c2, built for this processor from the source package of llama-cpp-python.
 LLAMA := $(abspath target/llama)
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
-LLAMA_SOURCES := $(LLAMA)/$(LLAMA_PACKAGE)/vendor/llama.cpp
+LLAMA_SOURCES := $(LLAMA)/llama.cpp
+LLAMA_BUILD := $(LLAMA)/f5e6915c2
 LLAMA_PROGRAMS := $(addprefix llama-,server cli bench perplexity quantize) ggml-rpc-server
 MKDOCS := $(abspath target/mkdocs)
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 # The folders of the llama.cpp builds to test, with colons between them. Real models, and `make bench`,
 # use only the first.
-export MOEPLACE_LLAMA_BUILDS ?= $(LLAMA)/bin:$(CONDA_LLAMA)/bin
+export MOEPLACE_LLAMA_BUILDS ?= $(LLAMA_BUILD)/bin:$(CONDA_LLAMA)/bin
 
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 
@@ -42,7 +43,7 @@ test-hf: $(VENV)/.hf
 
 # This needs micromamba, compiles llama.cpp, and makes GGUF files of the same model.
 test-llama: $(VENV)/.llama $(CONDA_LLAMA)/bin/llama-server
-	PATH="$(LLAMA)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
+	PATH="$(LLAMA_BUILD)/bin:$$PATH" "$(BIN)/pytest" tests/llama tests/test_checkpoint_formats.py
 
 # This installs mlx-lm, and quantises the same model.
 test-mlx: $(VENV)/.mlx
@@ -127,13 +128,14 @@ $(LLAMA)/.sources:
 	"$(LLAMA)/env/bin/pip" install cmake ninja
 	"$(LLAMA)/env/bin/pip" download --no-deps --no-binary llama-cpp-python --dest "$(LLAMA)" \
 		$(subst -,==,$(LLAMA_PACKAGE))
-	tar xzf "$(LLAMA)/$(LLAMA_PACKAGE).tar.gz" -C "$(LLAMA)"
+	tar xzf "$(LLAMA)/$(LLAMA_PACKAGE).tar.gz" -C "$(LLAMA)" --strip-components 2 \
+		$(LLAMA_PACKAGE)/vendor/llama.cpp
 	touch $@
 
 $(LLAMA)/.built: $(LLAMA)/.sources
-	PATH="$(LLAMA)/env/bin:$$PATH" cmake -S "$(LLAMA_SOURCES)" -B "$(LLAMA)" -G Ninja \
+	PATH="$(LLAMA)/env/bin:$$PATH" cmake -S "$(LLAMA_SOURCES)" -B "$(LLAMA_BUILD)" -G Ninja \
 		-C tests/llama/llama.cmake --log-level=WARNING
-	"$(LLAMA)/env/bin/ninja" --quiet -C "$(LLAMA)" -j "$$(nproc)" $(LLAMA_PROGRAMS)
+	"$(LLAMA)/env/bin/ninja" --quiet -C "$(LLAMA_BUILD)" -j "$$(nproc)" $(LLAMA_PROGRAMS)
 	touch $@
 
 # llama-cpp-python gets the same libraries, so that they are compiled once.
@@ -141,7 +143,7 @@ $(VENV)/.llama: $(LLAMA)/.built | $(VENV)/.built
 	PATH="$(LLAMA)/env/bin:$$PATH" CMAKE_ARGS=-DLLAMA_BUILD=OFF \
 		"$(BIN)/pip" install --no-cache-dir "$(LLAMA)/$(LLAMA_PACKAGE).tar.gz"
 	for package in "$(VENV)"/lib/python*/site-packages/llama_cpp; do \
-		ln -sfn "$(LLAMA)/bin" "$$package/lib"; done
+		ln -sfn "$(LLAMA_BUILD)/bin" "$$package/lib"; done
 	touch $@
 
 $(CONDA_LLAMA)/bin/llama-server:

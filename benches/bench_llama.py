@@ -18,6 +18,7 @@ from ggufs import granite
 from gpus import remote_gpu
 from llama_workloads import LONG_PROMPT, QUESTIONS, after, replay_model_and_trace, sizes
 from moeplace import ModelProfile
+from moeplace.llama import devices
 from moeplace.llama.serving import planned
 from programs import BUILDS, Server, counts
 from replay_model import FIRST_TOKEN
@@ -121,7 +122,7 @@ def test_a_long_prompt(report):
     if machine.available_bytes() < size + 2048 * MIB:
         pytest.skip("the whole model must fit in memory, for the sides that have it all")
     with machine.only_available(size * 37 // 100):
-        memory, chosen = planned(ModelProfile.load(large), None, [str(build / "llama-server")])
+        memory, chosen = planned(ModelProfile.load(large), devices.hardware([]), None, [""])
         serve = Server(build, large, patience=600)
         serve.command = [sys.executable, "-m", "moeplace", "serve", str(large), "--no-state"]
         serve.command += ["--port", str(serve.port), "--llama-server", str(build / "llama-server")]

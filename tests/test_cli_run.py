@@ -53,6 +53,7 @@ def test_paths_reach_the_plug_in_whole_and_stale_settings_do_not(tmp_path):
         ("-- true --load-mode mmap+mlock", "--load-mode makes"),
         ("-- true --check-tensors", "--check-tensors makes"),
         ("-- true --models-max 0", "the memory cannot be divided"),
+        ("-- true --models-max -1", "the memory cannot be divided"),
         ("-- true --repack", "--repack cannot apply"),
         ("-- no-such-program", "there is no such program"),
         ("-- true -m cut.gguf", "cut.gguf: it is cut short"),

@@ -54,7 +54,7 @@ def test_a_prompt_that_waits_for_the_disk_takes_its_batches_reads():
     assert speed.prompt_tokens == 16384
     assert speed.first_token_seconds == pytest.approx(16384 / made.batch_tokens * on_disk / 10**6)
     with_gpu = estimate_speed(planned(MODEL, 3 * GIB, 15 * GIB, context_tokens=20_000), MODEL)
-    assert with_gpu.first_token_seconds < estimate_speed(made, MODEL).first_token_seconds / 5
+    assert with_gpu.first_token_seconds < estimate_speed(made, MODEL).first_token_seconds / 2
 
 
 def test_plan_leads_with_one_figure(command, tmp_path):
@@ -66,15 +66,18 @@ def test_plan_leads_with_one_figure(command, tmp_path):
 
 def test_serve_takes_the_buffers_out_of_a_cap_only_if_memory_is_short(machine):
     machine(64, [])
-    assert serving.planned(MODEL, 2 * GIB, ["x", "-c", "8192"]) == (
+    assert serving.planned(MODEL, devices.hardware([]), 2 * GIB, ["x", "-c", "8192"]) == (
         2 * GIB,
         ["--ubatch-size", "8192", "--batch-size", "8192"],
     )
-    assert serving.planned(MODEL, None, ["x"])[1] == ["--ctx-size", "4096"]
+    assert serving.planned(MODEL, devices.hardware([]), None, ["x"])[1] == ["--ctx-size", "4096"]
     for own in (["-ub", "64"], ["-fa", "off"]):
-        assert serving.planned(MODEL, 2 * GIB, ["x", "-c", "8192", *own]) == (2 * GIB, [])
+        assert serving.planned(MODEL, devices.hardware([]), 2 * GIB, ["x", "-c", "8192", *own]) == (
+            2 * GIB,
+            [],
+        )
     machine(2.5, [])
-    memory, words = serving.planned(MODEL, 2 * GIB, ["x"])
+    memory, words = serving.planned(MODEL, devices.hardware([]), 2 * GIB, ["x"])
     assert (1.75 * GIB < memory < 2 * GIB, "--ubatch-size" in words) == (True, True)
 
 
@@ -105,13 +108,17 @@ def test_the_gpus_are_those_that_llama_cpp_would_choose(machine):
         ("llama-bench", [CARD._replace(free_bytes=16 * GIB)], None, {"DEVICE": "CUDA0"}, ""),
         ("llama-server -c 99", [INTEGRATED], 14, {"DEVICE": "Vulkan1"}, ""),
         ("llama-server", [INTEGRATED], 2, {"N_CPU_MOE": "16", "OVERRIDE_TENSOR": "^$=CPU"}, ""),
+        ("llama-server -ngl 3", [CARD], None, {"DEVICE": "CUDA0"}, ""),
+        ("llama-bench -ngl 12", [CARD], None, {}, "-ncmoe 13"),
+        ("llama-bench -ub 4096", [CARD], None, {}, "-ncmoe 14"),
+        ("llama-server -ngl 99 -md d", [CARD], None, {"OVERRIDE_TENSOR": "exps=CPU"}, ""),
         ("llama-server", None, None, {"OVERRIDE_TENSOR": "exps=CPU"}, ""),
         ("script", [CARD], None, {"OVERRIDE_TENSOR": "exps=CPU"}, ""),
     ],
 )
 def test_placement_is_the_users_or_fits_or_else_ours(machine, line, gpus, memory, variables, words):
     machine(16, gpus)
-    added = placement.additions(line.split(), {}, MODEL, memory and memory * GIB)
+    added = placement.additions(line.split(), {}, MODEL, memory and memory * GIB, False)
     assert added.variables == {f"LLAMA_ARG_{name}": value for name, value in variables.items()}
     assert added.words == words.split()
 
@@ -127,3 +134,13 @@ def test_a_router_holds_as_many_models_as_it_loads_at_the_start(tmp_path):
     presets.write_text("version = 1\n[a]\nload-on-startup = true\n[b]\nload-on-startup = on\n[c]\n")
     for words, count in (([], "1"), (["--models-preset", str(presets)], "2")):
         assert set(router.variables(["x", *words], {}).values()) == {count}
+
+
+def test_a_recording_or_a_preset_that_stops_fit_keeps_the_experts_off_the_gpu(machine, tmp_path):
+    machine(16, [CARD._replace(free_bytes=64 * GIB)])
+    (presets := tmp_path / "presets.ini").write_text("[a]\nn-gpu-layers = 99\n")
+    recording = placement.additions(["llama-server"], {}, MODEL, None, True)
+    routing = placement.additions(
+        ["llama-server", "--models-preset", str(presets)], {}, None, None, False
+    )
+    assert recording.variables == routing.variables == {"LLAMA_ARG_OVERRIDE_TENSOR": "exps=CPU"}

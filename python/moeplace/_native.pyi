@@ -1257,11 +1257,9 @@ def planned_speed(plan: str, profile: ModelProfile, inputs: str) -> str:
     bandwidths, and the miss rates from a trace or null.
     """
 
-def llama_limits(
-    profile: ModelProfile, request: str, cap: int | None, batch_tokens: int | None
-) -> tuple[int, int, int]:
+def llama_limits(profile: ModelProfile, request: str, cap: int | None) -> tuple[int, int, int]:
     """Returns llama-server's cap on weights in host memory, its context, and its batch size or 0
-    for its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
+    for its default. `request` is JSON, and `cap` is the user's own.
     """
 
 def cache_bytes(profile: ModelProfile, free_bytes: int | None) -> int:

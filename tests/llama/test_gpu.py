@@ -117,6 +117,31 @@ def test_a_prompt_uploads_from_pinned_slots_and_reads_each_expert_once(build, gp
     assert counted["bytes_read"] <= counted["resident_bytes"] < counted["uploaded_bytes"]
 
 
+PINNING_LITTLE = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+void *ggml_backend_buft_alloc_buffer(void *kind, size_t size) {
+    Dl_info caller;
+    dladdr(__builtin_return_address(0), &caller);
+    if (strstr(caller.dli_fname, "moeplace_ggml") && size > MOST && size < 1 << 30) return 0;
+    void *(*real)(void *, size_t) = dlsym(RTLD_NEXT, "ggml_backend_buft_alloc_buffer");
+    return real(kind, size);
+}
+"""
+
+
+@pytest.mark.parametrize("most", [2 * 2**20, 0])
+def test_a_driver_that_pins_only_pieces_or_nothing(build, gpu, tiny, tmp_path, most):
+    model, flags = tiny("qwen3"), [*COMMON, "--cpu-moe"]
+    with Server(build, model, *flags) as server:
+        expected = answers(server)
+    env = preloading(tmp_path, PINNING_LITTLE.replace("MOST", str(most)))
+    with Server(build, model, *flags, ours=["--memory", "7M"], env=env) as server:
+        assert answers(server) == expected
+    assert ("of pinned memory" in server.log) == (most > 0)
+
+
 def test_an_upload_that_is_not_seen_is_right_and_gets_one_notice(build, gpu, tiny, tmp_path):
     """Without its callback, the scheduler copies whole tensors, as for a looped architecture."""
     if not has_flag(build, "--moe-cache-mib"):

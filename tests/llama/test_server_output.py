@@ -49,6 +49,15 @@ def test_granite(fast_build, kind, tmp_path):
     assert counts["loads"] > counts["slots"]
 
 
+def test_a_large_batch_over_scattered_slots(build, tiny):
+    model, prompt, results = tiny("qwen3"), PROMPTS[2] * 4, []
+    for ours in (None, ["--memory", "9M"], ["--memory", "1G"]):
+        with Server(build, model, "-ub", 300, ours=ours) as server:
+            server.complete(PROMPTS[0], 20)
+            results.append(server.log_probabilities(prompt, 2))
+    assert results[0] == results[1] == results[2]
+
+
 def test_a_split_model_whose_files_are_links_as_in_the_hubs_cache(build, tiny, tmp_path):
     write_tiny(tmp_path / "split.gguf", "qwen3", split_max_tensors=11)
     files = sorted(tmp_path.glob("*.gguf"))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-DEFAULT_BATCH = 2048
+DEFAULT_BATCH, DEFAULT_MICRO_BATCH = 2048, 512
 _OFF = ("0", "off", "false", "disabled")
 _READS_ALL = "makes llama.cpp read all experts into memory"
 # These flags take free text, which may itself look like a flag.
@@ -28,6 +28,7 @@ BATCH = _option("BATCH", "-b", "--batch-size")
 CONTEXT = _option("CTX_SIZE", "-c", "--ctx-size")
 CPU_MOE = _option("CPU_MOE", "-cmoe", "--cpu-moe")
 DEVICE = _option("DEVICE", "-dev", "--device")
+DRAFT = _option("SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model", "-hfd")
 FIT = _option("FIT", "-fit", "--fit")
 FLASH_ATTENTION = _option("FLASH_ATTN", "-fa", "--flash-attn")
 GPU_CACHE = _option("MOE_CACHE_MIB", "--moe-cache-mib")
@@ -37,8 +38,10 @@ MODELS_MAX = _option("MODELS_MAX", "--models-max")
 N_CPU_MOE = _option("N_CPU_MOE", "-ncmoe", "--n-cpu-moe")
 OVERRIDE = _option("OVERRIDE_TENSOR", "-ot", "--override-tensor")
 PRESETS = _option("MODELS_PRESET", "--models-preset")
+PROJECTOR = _option("MMPROJ", "-mm", "--mmproj", "-mmu", "--mmproj-url")
 RPC = _option("RPC", "--rpc", "-rpc")
 SHARD = _option("SHARD", "--shard", "--ple")
+SPLIT_MODE = _option("SPLIT_MODE", "-sm", "--split-mode")
 TENSOR_SPLIT = _option("TENSOR_SPLIT", "-ts", "--tensor-split")
 
 

@@ -41,7 +41,9 @@ def launch(command: Sequence[str], memory: int | None, settings: Mapping[str, st
         )
     command, variables = flags.adjusted(command, os.environ)
     variables |= router.variables(command, os.environ)
-    placed = placement.additions(command, os.environ, profile, memory)
+    placed = placement.additions(
+        command, os.environ, profile, memory, f"{plugin.PREFIX}RECORD" in settings
+    )
     if placed.notice:
         _say(placed.notice)
     inherited = {

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import moeplace
 from moeplace import ModelProfile, PlanError
-from moeplace.llama import devices, flags
+from moeplace.llama import devices, flags, router
 
 # A build with linked-in back ends loads external ones only to parse a tensor override or a list of
 # devices. This override matches no tensor, but any override turns `--fit` off.
@@ -30,8 +30,12 @@ def additions(
     environment: Mapping[str, str],
     profile: ModelProfile | None,
     memory: int | None,
+    records: bool,
 ) -> Additions:
-    """What to add to a command. `profile` is its model's, if that is known."""
+    """What to add to a command. `profile` is its model's, if that is known.
+
+    A command that `records` its routing keeps all experts off the GPU, as no others are seen.
+    """
 
     def value(option: flags.Option) -> str | None:
         return flags.value(command, environment, option)
@@ -41,12 +45,7 @@ def additions(
         return Additions([], {})
     if value(flags.CPU_MOE) is not None or value(flags.N_CPU_MOE) is not None:
         return Additions([], _LOAD_BACK_ENDS)
-    fits = (
-        program.startswith(_FITTING_PROGRAMS)
-        and flags.is_on(value(flags.FIT) or "on")
-        and value(flags.GPU_LAYERS) in (None, "auto", "-1")
-        and value(flags.TENSOR_SPLIT) is None
-    )
+    fits = _leaves_it_to_fit(command, environment) and not records
     if value(flags.RPC) is not None:
         return Additions([], {}) if fits else _on_cpu(program, None)
     # Any other program might not know the flag that asks for them.
@@ -60,10 +59,32 @@ def additions(
     # `--fit` would fill an integrated GPU, whatever the cap.
     if fits and not gpus[0].is_integrated:
         return untouched
-    layers = None if profile is None else _cpu_layers(command, environment, profile, gpus, memory)
+    # The planner knows nothing of a second model.
+    is_alone = value(flags.DRAFT) is None and value(flags.PROJECTOR) is None
+    layers = None
+    if profile is not None and is_alone and not records:
+        layers = _cpu_layers(command, environment, profile, gpus, memory)
     if layers == 0:
         return untouched
     return _on_cpu(program, layers)._replace(notice=_notice(gpus[0], layers))
+
+
+def _leaves_it_to_fit(command: Sequence[str], environment: Mapping[str, str]) -> bool:
+    """Whether `--fit` is on, and gives way to no option of the command or of its presets."""
+    allowed: dict[flags.Option, tuple[str, ...]] = {
+        flags.FIT: ("on", "true", "1", "enabled"),
+        flags.GPU_LAYERS: ("auto", "-1"),
+        flags.SPLIT_MODE: ("layer", "none"),
+        flags.TENSOR_SPLIT: (),
+    }
+    presets = router.presets(command, environment)
+    for option, values in allowed.items():
+        keys = [option.variable.lower(), *(flag.lstrip("-") for flag in option.flags)]
+        given = [flags.value(command, environment, option)]
+        given += [preset.get(key) for preset in presets for key in keys]
+        if any(own is not None and own.lower() not in values for own in given):
+            return False
+    return Path(command[0]).name.startswith(_FITTING_PROGRAMS)
 
 
 def _cpu_layers(
@@ -78,15 +99,24 @@ def _cpu_layers(
     if not hardware.unified:
         free = sum(gpu.free_bytes for gpu in gpus) - flags.gpu_cache_bytes(command, environment)
         hardware = replace(hardware, device_free_bytes=max(free, 1), device_total_bytes=None)
+        # Whoever gives the GPU only some layers has tried that, unless they plainly do not fit.
+        given = flags.number(command, environment, flags.GPU_LAYERS)
+        first = 0 if given is None else profile.num_layers + 1 - given
+        experts = zip(profile.moe_layers, profile.expert_bytes, strict=True)
+        size = sum(size for layer, size in experts if layer >= first) * profile.num_experts
+        if first > 0 and size + sum(profile.layer_bytes[first:]) < free:
+            return 0
     context = flags.number(command, environment, flags.CONTEXT)
     if not context and Path(command[0]).name != "llama-bench":
         context = profile.max_context_tokens
+    batch = flags.number(command, environment, flags.MICRO_BATCH) or flags.DEFAULT_MICRO_BATCH
     try:
         made = moeplace.plan(
             profile,
             runtime="llama.cpp",
             hardware=hardware,
             context_tokens=context,
+            batch_tokens=batch,
             memory=memory if hardware.unified else None,
         )
     except PlanError:
@@ -110,4 +140,4 @@ def _notice(gpu: devices.Gpu, layers: int | None) -> str:
     which, flag = "all experts", "--cpu-moe"
     if layers is not None:
         which, flag = f"the experts of the first {layers} layers", f"--n-cpu-moe {layers}"
-    return f"{which} stay off {gpu.name} to leave room, as with {flag}"
+    return f"{which} stay off {gpu.name}, as with {flag}"

@@ -2,6 +2,7 @@
 
 import configparser
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from moeplace.llama import flags, plugin
@@ -12,22 +13,25 @@ def variables(command: Sequence[str], environment: Mapping[str, str]) -> dict[st
 
     By default it holds one, which gets all. The variables mean nothing to any other program.
     """
+    given = flags.value(command, environment, flags.MODELS_MAX)
     count = flags.number(command, environment, flags.MODELS_MAX)
-    if count == 0:
+    if given is not None and not count:
         raise ValueError(
-            "--models-max 0 sets no limit, so the memory cannot be divided: give a number of models"
+            f"--models-max {given} sets no limit, so the memory cannot be divided: give a number "
+            "of models"
         )
-    count = count or max(_loaded_at_start(flags.value(command, environment, flags.PRESETS)), 1)
+    # The router refuses a limit below the number that it loads at the start.
+    models = presets(command, environment)[1:]
+    count = count or sum(flags.is_on(own.get("load-on-startup", "0")) for own in models) or 1
     return {flags.MODELS_MAX.variable: str(count), f"{plugin.PREFIX}MODELS": str(count)}
 
 
-def _loaded_at_start(presets: str | None) -> int:
-    """The router refuses a lower limit. It also says what is wrong with a file."""
+def presets(command: Sequence[str], environment: Mapping[str, str]) -> list[Mapping[str, str]]:
+    """The settings for all models, and then each one's. The router reports a faulty file."""
+    path = flags.value(command, environment, flags.PRESETS)
     parser = configparser.ConfigParser(
         default_section="*", strict=False, interpolation=None, inline_comment_prefixes=("#", ";")
     )
-    try:
-        parser.read_string("[*]\n" + (Path(presets).read_text("utf-8-sig") if presets else ""))
-    except (OSError, ValueError, configparser.Error):
-        return 0
-    return sum(flags.is_on(parser[name].get("load-on-startup", "0")) for name in parser.sections())
+    with suppress(OSError, ValueError, configparser.Error):
+        parser.read_string("[*]\n" + (Path(path).read_text("utf-8-sig") if path else ""))
+    return list(parser.values())

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from moeplace import Checkpoint, ModelProfile, _native
-from moeplace.llama import devices, flags
+from moeplace import Checkpoint, Hardware, ModelProfile, _native
+from moeplace.llama import flags
 
 
 def planned(
-    profile: ModelProfile, cap: int | None, command: Sequence[str]
+    profile: ModelProfile, hardware: Hardware, cap: int | None, command: Sequence[str]
 ) -> tuple[int, list[str]]:
     """Returns the cap on weights in host memory, and the flags to add to the user's `command`.
 
@@ -30,11 +30,11 @@ def planned(
     ):
         batch = 0
     request: dict[str, object] = {
-        "hardware": asdict(devices.detect(command)),
+        "hardware": asdict(hardware),
         "context_tokens": context,
     }
-    request |= {"worker": "regular", "fill_spare": True, "prior_runs": []}
-    memory, context, chosen = _native.llama_limits(profile, json.dumps(request), cap, batch)
+    request |= {"batch_tokens": batch, "worker": "regular", "fill_spare": True, "prior_runs": []}
+    memory, context, chosen = _native.llama_limits(profile, json.dumps(request), cap)
     wanted = {flags.CONTEXT: context, flags.MICRO_BATCH: chosen}
     wanted[flags.BATCH] = chosen if chosen > flags.DEFAULT_BATCH else 0
     words = [

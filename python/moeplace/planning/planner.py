@@ -27,6 +27,7 @@ def plan(
     prior_runs: Iterable[RunRecord] = (),
     memory: int | str | None = None,
     headroom: int | str | None = None,
+    batch_tokens: int | None = None,
 ) -> Plan:
     """Decides which of a model's weights go on the GPU, in host memory and on disk.
 
@@ -43,6 +44,8 @@ def plan(
     needs. `memory` caps all weights on the tier that computes, and replaces that tier's budget: no
     headroom is subtracted from it, and the KV cache is not counted.
 
+    `batch_tokens` is llama.cpp's `-ub`. By default it is chosen, unless `memory` is given.
+
     Raises `PlanError` if nothing fits.
     """
     engine = _native.engine_name(runtime) if isinstance(runtime, str) else None
@@ -51,6 +54,8 @@ def plan(
     hardware = Hardware.detect() if hardware is None else hardware
     if context_tokens is not None:
         context_tokens = as_count("context_tokens", context_tokens, least=1)
+    if batch_tokens is not None:
+        batch_tokens = as_count("batch_tokens", batch_tokens, least=1)
     runs = [_checked("each of prior_runs", run, RunRecord) for run in prior_runs]
     request: dict[str, object] = {
         "policy": policy and json.loads(policy.to_json()),
@@ -60,6 +65,7 @@ def plan(
         "runtime": None if runtime is None or engine else RuntimeType.from_str(runtime),
         "worker": WorkerType.from_str(worker),
         "context_tokens": context_tokens,
+        "batch_tokens": batch_tokens,
         "fill_spare": bool(fill_spare),
         "memory": None if memory is None else as_bytes("memory", memory),
         "prior_runs": list(map(asdict, runs)),

@@ -40,7 +40,7 @@ def check(engine: Engine, own_flags: Sequence[str], llama_server: str | None) ->
         extras.require("mlx" if engine == "mlx" else "serve", f"serving with {engine}")
         return
     plugin.library()
-    flags.refuse_conflicts([find_llama_server(llama_server), *own_flags], os.environ)
+    flags.refuse_conflicts([_llama_server(llama_server), *own_flags], os.environ)
 
 
 def command(
@@ -61,7 +61,7 @@ def command(
         return [*_PYTHON, "-c", program, *own_flags, *listen, "--", job.name]
     ours = ["--policy", job.policy, "--stats", job.counters, "--memory", str(job.memory)]
     ours += ["--disposable-state", "--state", job.state] if job.state else []
-    theirs = [find_llama_server(llama_server), "--model", job.path, *listen]
+    theirs = [_llama_server(llama_server), "--model", job.path, *listen]
     theirs += [] if {"-a", "--alias"} & _names(own_flags) else ["--alias", job.name]
     theirs += own_flags
     return [*_PYTHON, "-m", "moeplace", "run", *ours, "--", *theirs]
@@ -82,7 +82,7 @@ def _names(own_flags: Sequence[str]) -> set[str]:
     return {word.partition("=")[0].replace("_", "-") for word in own_flags if word.startswith("-")}
 
 
-def find_llama_server(named: str | None) -> str:
+def _llama_server(named: str | None) -> str:
     if found := shutil.which("llama-server" if named is None else named):
         return found
     if named is not None:

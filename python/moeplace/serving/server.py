@@ -15,6 +15,7 @@ from typing import Any, Literal
 import moeplace
 from moeplace import Checkpoint, Hardware, ModelProfile, hub
 from moeplace.engines import UNLIMITED, Engine, engine_for
+from moeplace.llama import devices
 from moeplace.llama import serving as llama
 from moeplace.serving import addresses, commands
 from moeplace.serving.process import EngineProcess
@@ -165,7 +166,9 @@ def _plan(profile: ModelProfile, engine: Engine, options: Options) -> tuple[int 
     """Returns the cap and the flags for the engine. It refuses a model that the engine cannot run,
     or that cannot fit, before any download.
     """
-    hardware, memory = Hardware.detect(), options.memory
+    command = [options.llama_server or "llama-server", *options.engine_flags]
+    hardware = devices.detect(command) if engine == "llama" else Hardware.detect()
+    memory = options.memory
     if memory is not None and (
         not hub.is_remote(options.model) or (engine == "llama" and hardware.device_free_bytes)
     ):
@@ -175,5 +178,4 @@ def _plan(profile: ModelProfile, engine: Engine, options: Options) -> tuple[int 
     commands.check(engine, options.engine_flags, options.llama_server)
     if engine != "llama":
         return options.memory, []
-    command = [commands.find_llama_server(options.llama_server), *options.engine_flags]
-    return llama.planned(profile, options.memory, command)
+    return llama.planned(profile, hardware, options.memory, command)

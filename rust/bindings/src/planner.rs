@@ -151,15 +151,14 @@ fn cache_bytes(profile: &ModelProfile, free_bytes: Option<u64>) -> PyResult<u64>
 }
 
 /// Returns llama-server's cap on weights in host memory, its context, and its batch size or 0
-/// for its default. `request` is JSON, and `cap` and `batch_tokens` are the user's own choices.
+/// for its default. `request` is JSON, and `cap` is the user's own.
 #[pyfunction]
 fn llama_limits(
     profile: &ModelProfile,
     request: &str,
     cap: Option<u64>,
-    batch_tokens: Option<u64>,
 ) -> PyResult<(u64, u64, u64)> {
     let request = serde_json::from_str(request).map_err(value_error)?;
-    let limits = core::llama_limits(&profile.sizes, &request, cap, batch_tokens);
+    let limits = core::llama_limits(&profile.sizes, &request, cap);
     Ok((limits.memory, limits.context_tokens, limits.batch_tokens))
 }

@@ -60,6 +60,9 @@ api! {
     new_graph = c"ggml_new_graph_custom": fn(Handle, usize, bool) -> Handle;
     expand_graph = c"ggml_build_forward_expand": fn(Handle, *mut Tensor);
     nodes = c"ggml_graph_nodes": fn(Handle) -> *mut *mut Tensor;
+    new_plan = c"ggml_backend_graph_plan_create": fn(Handle, Handle) -> Handle;
+    compute_plan = c"ggml_backend_graph_plan_compute": fn(Handle, Handle) -> c_int;
+    free_plan = c"ggml_backend_graph_plan_free": fn(Handle, Handle);
     register = c"ggml_backend_register": fn(Handle);
     device_count = c"ggml_backend_dev_count": fn() -> usize;
     device = c"ggml_backend_dev_get": fn(usize) -> Handle;

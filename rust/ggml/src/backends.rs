@@ -14,7 +14,7 @@ use crate::faults::{guarded, lock, stop};
 use crate::gpus::Gpu;
 use crate::graph::Graph;
 use crate::uploads::{GpuEntries, Uploads};
-use crate::{compute, gpus, loading};
+use crate::{compute, downloads, gpus, loading};
 
 enum Role {
     Cpu(Mutex<Graph>),
@@ -156,20 +156,19 @@ unsafe extern "C-unwind" fn get_tensor(
     offset: usize,
     size: usize,
 ) {
-    let Role::Gpu(gpu, uploads) = &find(backend).role else { return };
+    let Role::Gpu(gpu, _) = &find(backend).role else { return };
     // SAFETY: these are ggml's own arguments, and `data` stays valid until the copy has ended.
     unsafe {
         (gpu.get_tensor_async)(backend, tensor, data, offset, size);
-        guarded((), || lock(uploads).note_download(&*tensor, data, offset..offset + size));
+        guarded((), || downloads::note(backend, &*tensor, data, offset..offset + size));
     }
 }
 
 unsafe extern "C-unwind" fn synchronize(backend: Handle) {
-    let Role::Gpu(gpu, uploads) = &find(backend).role else { return };
+    let Role::Gpu(gpu, _) = &find(backend).role else { return };
     // SAFETY: it is ggml's own call, after which the download has ended.
     unsafe {
         (gpu.synchronize)(backend);
-        // It is locked if the back end waits within one of our uploads.
-        guarded((), || uploads.try_lock().map_or((), |mut uploads| uploads.take_download()));
+        guarded((), || downloads::complete(backend));
     }
 }

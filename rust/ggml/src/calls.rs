@@ -140,19 +140,22 @@ impl Calls {
         hidden: impl FnOnce() -> Vec<f32>,
     ) -> Result<(), CacheError> {
         let next = self.begin(model, routed, Some(part), false, hidden)?;
+        self.is_for_gpu = false;
         let mut cache = lock(&model.cache);
         self.order.iter().try_for_each(|&part| cache.request_part(part))?;
         next.map_or(Ok(()), |next| cache.read_ahead(next, &self.order))
     }
 
-    /// Begins a call for a GPU.
+    /// Begins a call for a GPU, which may have a cache for this layer.
     pub fn begin_uploads(
         &mut self,
         model: &Model,
         routed: Routed,
         part: Option<usize>,
+        has_cache: bool,
     ) -> Result<(), CacheError> {
-        let next = self.begin(model, routed, part, true, Vec::new)?;
+        let next = self.begin(model, routed, part, has_cache, Vec::new)?;
+        self.is_for_gpu = true;
         // The step ends on the GPU, which has all the rest of its weights already.
         self.check_step(model)?;
         let mut cache = lock(&model.cache);
@@ -166,7 +169,7 @@ impl Calls {
         model: &Model,
         routed: Routed,
         first_part: Option<usize>,
-        is_for_gpu: bool,
+        uses_gpu_cache: bool,
         hidden: impl FnOnce() -> Vec<f32>,
     ) -> Result<Option<usize>, CacheError> {
         let (layer, tokens) = (routed.layer, routed.tokens());
@@ -180,12 +183,12 @@ impl Calls {
         let prefill = Prefill::All(is_prompt);
         let hidden = if cache.learns_from_hidden(tokens, prefill) { hidden() } else { Vec::new() };
         let routing = Routing::new(&routed.ids[..], &shape).with_hidden(&hidden);
-        cache.begin_in_pass(layer, &Call { prefill, ..Call::decode(routing) }, is_for_gpu)?;
+        cache.begin_in_pass(layer, &Call { prefill, ..Call::decode(routing) }, uses_gpu_cache)?;
 
         let known = first_part.into_iter().chain(self.parts.drain(..)).chain(self.order.drain(..));
         self.order = cache.parts_in_order(layer, &known.collect::<Vec<_>>());
         self.computed.clear();
-        (self.current, self.is_for_gpu) = (Some(routed), is_for_gpu);
+        self.current = Some(routed);
         Ok(model.weights.layer_after(layer).filter(|_| is_prompt))
     }
 

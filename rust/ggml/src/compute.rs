@@ -4,10 +4,11 @@
 //! that are resident.
 
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moeplace_core::cache::{CacheError, Poll, Round};
+use moeplace_core::cache::{CacheError, PartPlace, Poll, Round};
 
 use crate::abi::{FAILED, FLAG_COMPUTE, SUCCESS, TYPE_F32, TYPE_I32, Tensor};
 use crate::api::ggml;
@@ -17,6 +18,12 @@ use crate::graph::{Graph, Status};
 use crate::model::Model;
 use crate::registry;
 use crate::weights::Stack;
+
+/// From this many tokens on, waiting for all of a part's reads costs less than computing its experts
+/// one by one, which gathers and quantises each token's input once for every expert.
+const LARGE_BATCH: usize = 256;
+/// The most address space that one node's scratch memory may take.
+const MAX_SCRATCH_BYTES: usize = 1 << 30;
 
 enum Failure {
     Ggml(Status),
@@ -152,28 +159,22 @@ impl<'a> Node<'a> {
             self.zero(graph, self.uses().zip(ids).filter(|&(_, &id)| id == -1).map(|(at, _)| at))?;
         }
         lock(&model.cache).start_part(part)?;
+        if self.tokens() >= LARGE_BATCH {
+            lock(&model.cache).prefer_one_round();
+        }
         loop {
             let mut cache = lock(&model.cache);
-            let place = cache.places(layer).expect("the cache has every layer").1[part];
             match cache.poll()? {
                 Poll::Done => return Ok(()),
-                Poll::Ready(mut round)
-                    if round.is_whole_call() && self.suits_one_node(&round, place.stride) =>
-                {
-                    let mut slots = vec![0; ids.len()];
-                    round.write_slots(&mut slots);
-                    drop(cache);
-                    // The call may have begun with the ids that a GPU has taken over.
-                    slots
-                        .iter_mut()
-                        .zip(ids)
-                        .filter(|(_, id)| **id < 0)
-                        .for_each(|(at, _)| *at = -1);
-                    // SAFETY: a round with all of a call's experts shares no slot with another, so
-                    // its slots stay as they are until the next call, which begins with a flush.
-                    return Ok(unsafe { graph.push_whole(self.result, place, &slots) }?);
-                }
-                Poll::Ready(round) => {
+                Poll::Ready(mut round) => {
+                    if let Some((range, place)) = self.as_one_node(&round) {
+                        let mut slots = vec![0; ids.len()];
+                        round.write_slots(&mut slots);
+                        drop(cache);
+                        // SAFETY: a round with all of a call's experts shares no slot with another, so
+                        // its slots stay as they are until the next call, which begins with a flush.
+                        return unsafe { self.compute_whole(graph, ids, slots, &range, place) };
+                    }
                     let experts: Vec<_> = round
                         .part(part)
                         .map(|(id, _, bytes)| (id, std::ptr::from_ref(bytes)))
@@ -210,14 +211,45 @@ impl<'a> Node<'a> {
         (0..tokens).map(row).collect::<Vec<_>>().concat()
     }
 
-    /// One node over a range of slots needs no gathering. But the kernel visits every slot in the
-    /// range, and keeps 8 bytes for each slot and id, which must stay small beside a slot.
-    fn suits_one_node(&self, round: &Round<'_>, slot_bytes: usize) -> bool {
-        let slots = round.visits().iter().map(|visit| visit.slot);
-        let (range, experts) =
-            (slots.clone().max().unwrap_or(0) - slots.min().unwrap_or(0), round.visits().len());
-        range <= 2 * experts
-            || (range <= 512 * experts && 8 * self.top_k() * self.tokens() <= slot_bytes / 100)
+    /// The range of slots for one node that computes the whole call, if that pays. It needs no
+    /// gathering, but the kernel visits every slot in the range.
+    fn as_one_node(&self, round: &Round<'_>) -> Option<(Range<usize>, PartPlace)> {
+        let (range, place) = round.is_whole_call().then(|| round.range(self.stack.part))??;
+        let experts = round.visits().len();
+        let is_compact =
+            range.len() <= 512 * experts && self.scratch_bytes(&range) <= MAX_SCRATCH_BYTES;
+        (is_compact || range.len() <= 2 * experts).then_some((range, place))
+    }
+
+    /// The kernel reserves 8 bytes for each slot and id, and touches few of them.
+    fn scratch_bytes(&self, slots: &Range<usize>) -> usize {
+        8 * self.top_k() * self.tokens() * slots.len()
+    }
+
+    /// Queues the node over a `range` of slots that starts at `place`. `slots` are those of the `ids`.
+    ///
+    /// # Safety
+    /// They must stay as they are until the next flush.
+    unsafe fn compute_whole(
+        &self,
+        graph: &mut Graph,
+        ids: &[i32],
+        mut slots: Vec<i32>,
+        range: &Range<usize>,
+        place: PartPlace,
+    ) -> Outcome {
+        for (slot, &id) in slots.iter_mut().zip(ids) {
+            // The call may have begun with ids that a GPU has taken over.
+            *slot = if id < 0 { -1 } else { *slot - range.start as i32 };
+        }
+        // Over many prompts, scratch memory that is kept would all be touched.
+        let is_large = self.scratch_bytes(range) > range.len() * place.stride / 100;
+        if is_large {
+            graph.flush()?;
+        }
+        // SAFETY: the caller vouches for the slots, and the node is valid until the graph has ended.
+        unsafe { graph.push_whole(self.result, place, range.len(), &slots) }?;
+        Ok(if is_large { graph.flush_apart() } else { Ok(()) }?)
     }
 
     /// Computes some `experts`, each an id and its weights.

@@ -53,8 +53,18 @@ impl Gpu {
         std::ptr::with_exposed_provenance_mut(self.device)
     }
 
-    /// Host memory that it uploads from without a copy, if it offers so much.
-    pub fn pinned(self, bytes: usize) -> Option<Buffer> {
+    /// Host memory that it uploads from without a copy, if it offers so much. It is in as few pieces
+    /// as the driver allows: Vulkan's limit is often 4 GiB or less.
+    pub fn pinned(self, bytes: usize) -> Option<Vec<Buffer>> {
+        let counts = [1, 2, 4, 8, 16, 32];
+        let (count, first) = counts
+            .into_iter()
+            .find_map(|count| Some((count, self.pinned_piece(bytes / count)?)))?;
+        let others = (1..count).map(|_| self.pinned_piece(bytes / count));
+        std::iter::once(Some(first)).chain(others).collect()
+    }
+
+    fn pinned_piece(self, bytes: usize) -> Option<Buffer> {
         let api = &ggml().api;
         // SAFETY: the calls are as ggml documents them. The memory is fresh pages, which only the
         // cache knows of, and which stay until `Owned` is dropped.

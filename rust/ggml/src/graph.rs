@@ -8,7 +8,8 @@ use std::ptr::copy_nonoverlapping;
 
 use moeplace_core::cache::PartPlace;
 
-use crate::abi::{Compute, GraphStart, Handle, SUCCESS, Tensor};
+use crate::abi::{Compute, FAILED, GraphStart, Handle, SUCCESS, Tensor};
+use crate::api::ggml;
 
 /// A flush is due once this many floats have been gathered, so that they stay in the CPU's cache.
 const MAX_GATHERED: usize = 1 << 18;
@@ -72,8 +73,8 @@ impl Graph {
         if self.gathered >= MAX_GATHERED { self.flush() } else { Ok(()) }
     }
 
-    /// Queues a whole `MUL_MAT_ID` node, with its expert ids replaced by `slots`. Each is a slot of
-    /// `place`, or -1.
+    /// Queues a whole `MUL_MAT_ID` node, with its expert ids replaced by `slots`. Each is one of
+    /// the first `count` slots of `place`, or -1.
     ///
     /// # Safety
     /// As for [`Self::push`], and the slots must hold their experts until then.
@@ -81,19 +82,16 @@ impl Graph {
         &mut self,
         node: &Tensor,
         place: PartPlace,
+        count: usize,
         slots: &[i32],
     ) -> Result<(), Status> {
-        let used = slots.iter().copied().filter(|&slot| slot >= 0);
-        let (first, last) = (used.clone().min().unwrap_or(0), used.max().unwrap_or(0));
         // SAFETY: the caller vouches for the node.
         let product = unsafe { self.next_product(node) };
-        product.ids.extend(slots.iter().map(|&slot| if slot < 0 { -1 } else { slot - first }));
+        product.ids.extend(slots);
         let [weights, _, ids] = &mut product.sources;
-        let start = std::ptr::with_exposed_provenance_mut(place.in_slot(first as usize).start);
-        *weights = weights.over(
-            start,
-            [(weights.len(1), weights.strides[1]), ((last - first + 1) as usize, place.stride)],
-        );
+        let start = std::ptr::with_exposed_provenance_mut(place.address);
+        *weights =
+            weights.over(start, [(weights.len(1), weights.strides[1]), (count, place.stride)]);
         *ids = ids.over(
             product.ids.as_mut_ptr().cast(),
             [(ids.len(1), 4 * ids.len(0)), (1, 4 * slots.len())],
@@ -176,7 +174,29 @@ impl Graph {
 
     /// Runs what is queued.
     pub fn flush(&mut self) -> Result<(), Status> {
-        let Some((backend, compute, graph)) = self.target.filter(|_| !self.nodes.is_empty()) else {
+        self.target.map_or(Ok(()), |(_, compute, _)| self.run(compute))
+    }
+
+    /// The same with scratch memory of its own. The back end keeps the largest that it has needed.
+    pub fn flush_apart(&mut self) -> Result<(), Status> {
+        unsafe extern "C-unwind" fn by_plan(backend: Handle, graph: Handle) -> c_int {
+            let api = &ggml().api;
+            // SAFETY: they are the CPU's back end, which has plans, and a graph for it.
+            unsafe {
+                let plan = (api.new_plan)(backend, graph);
+                if plan.is_null() {
+                    return FAILED;
+                }
+                let status = (api.compute_plan)(backend, plan);
+                (api.free_plan)(backend, plan);
+                status
+            }
+        }
+        self.run(by_plan)
+    }
+
+    fn run(&mut self, compute: Compute) -> Result<(), Status> {
+        let Some((backend, _, graph)) = self.target.filter(|_| !self.nodes.is_empty()) else {
             return Ok(());
         };
         // The given graph runs them in place of its own nodes. It knows how often each tensor is

@@ -19,6 +19,7 @@ mod backends;
 mod calls;
 mod compute;
 mod device;
+mod downloads;
 mod entry;
 mod faults;
 mod gpus;

@@ -109,8 +109,9 @@ fn new_cache(
     let pageable =
         ExpertCache::beside(checkpoint(), beside, settings.memory, settings.free_bytes, with)?;
     let discrete = gpus.iter().find(|gpu| !gpu.is_integrated);
-    match discrete.and_then(|gpu| gpu.pinned(pageable.stats().memory_bytes as usize)) {
-        Some(buffer) => Ok((ExpertCache::new(checkpoint(), with(Room::Buffer(buffer)))?, true)),
-        None => Ok((pageable, false)),
-    }
+    let pinned = discrete.and_then(|gpu| gpu.pinned(pageable.stats().memory_bytes as usize));
+    // Pieces that are smaller than a slot are of no use.
+    let pinned =
+        pinned.and_then(|pieces| ExpertCache::new(checkpoint(), with(Room::Buffers(pieces))).ok());
+    Ok(pinned.map_or((pageable, false), |cache| (cache, true)))
 }

@@ -15,8 +15,8 @@ pub struct Steps {
     keeps_routing: bool,
     /// The step that is under way.
     step: Option<Step>,
-    /// The tokens of the latest decode step.
-    batch: usize,
+    /// The tokens of the latest decode steps, which differ when drafts do.
+    batches: [usize; 8],
 }
 
 struct Step {
@@ -31,7 +31,7 @@ struct Step {
 
 impl Steps {
     pub fn new(layers: usize, last_layer: usize, keeps_routing: bool) -> Self {
-        Self { last_layer, layers, keeps_routing, step: None, batch: 1 }
+        Self { last_layer, layers, keeps_routing, step: None, batches: [1; _] }
     }
 
     /// Records a layer's expert `ids` for `tokens` tokens. Returns whether to treat them as
@@ -43,8 +43,8 @@ impl Steps {
             latest_layer: layer,
             tokens,
             has_narrowed: false,
-            // A decode step is seldom wider than the one before. If it is, it is misjudged once.
-            is_prompt: tokens > self.batch,
+            // A decode step is seldom wider than those before. If it is, it is misjudged once.
+            is_prompt: self.batches.iter().all(|&batch| tokens > batch),
             routing: vec![Vec::new(); if self.keeps_routing { self.layers } else { 0 }],
         });
         (step.latest_layer, step.has_narrowed) = (layer, step.has_narrowed || tokens < step.tokens);
@@ -60,7 +60,8 @@ impl Steps {
 
         let is_prompt = step.has_narrowed || step.tokens > MAX_DECODE_TOKENS;
         if !is_prompt {
-            self.batch = step.tokens;
+            self.batches.rotate_left(1);
+            self.batches[0] = step.tokens;
         }
         let pass = self.keeps_routing.then(|| Pass {
             routing: step.routing,
@@ -105,5 +106,12 @@ mod tests {
                 (expected, vec![false; 2], vec![0, 1])
             );
         }
+    }
+
+    #[test]
+    fn drafts_of_varying_length_are_decoding() {
+        let mut steps = Steps::new(2, 1, true);
+        let assumed = [5, 2, 4, 1, 5].map(|tokens| step(&mut steps, [tokens; 2]).0);
+        assert_eq!(assumed, [true, false, false, false, false]);
     }
 }

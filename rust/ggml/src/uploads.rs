@@ -4,15 +4,16 @@
 //! consecutive experts from the mapped file, and has the GPU compute. The ids begin a call, so that
 //! all reads start at once, and each expert is uploaded from its slot as it arrives.
 
-use std::ffi::c_void;
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use moeplace_core::cache::{CacheError, UploadQueue};
 
-use crate::abi::{Handle, Plain, TYPE_I32, Tensor, Transfer, USAGE_WEIGHTS};
+use crate::abi::{Handle, Plain, Tensor, Transfer, USAGE_WEIGHTS};
 use crate::api::ggml;
 use crate::calls::{Calls, Routed, Served};
+use crate::downloads::{self, Fetched};
 use crate::faults::{guarded, lock};
 use crate::model::Model;
 use crate::registry;
@@ -21,8 +22,6 @@ use crate::weights::Stack;
 /// llama.cpp uploads this much of the expert after a run. No token routes that one, but CUDA's
 /// kernels read its first bytes, which must not be NaN. Zeros do that without a read.
 static PADDING: [u8; 512] = [0; _];
-/// The name of a layer's ids, which its number follows.
-const IDS: &str = "ffn_moe_topk-";
 
 /// A GPU's back end, with its own entries.
 pub struct GpuEntries {
@@ -46,26 +45,15 @@ impl UploadQueue for GpuEntries {
     }
 }
 
-/// A copy of a layer's ids that is on its way to the host.
-struct Download {
-    block: usize,
-    /// The ids' tensor, over the memory that they arrive in.
-    tensor: Box<Tensor>,
-}
-
-// SAFETY: it is used only under the lock of its back end's `Uploads`.
-unsafe impl Send for Download {}
-
 /// The state of one GPU's back end.
 #[derive(Default)]
 pub struct Uploads {
-    download: Option<Download>,
-    /// The latest ids that have arrived and begun no call yet, with the model's number for their layer.
-    fetched: Option<(usize, Vec<i32>, usize)>,
     /// The model whose slots this back end may be reading.
     borrowed: Option<Arc<Served>>,
-    /// The model whose experts are in this back end's cache.
+    /// The model whose experts are in this back end's cache, and their layers. Each GPU caches its
+    /// own layers, but the first computes all of a prompt's.
     cached: Weak<Served>,
+    cached_layers: HashSet<usize>,
     /// Whether the next graph lacks an expert.
     has_failed: bool,
     /// Whether llama.cpp's cache lacks an expert that it takes to be there, which nothing can mend.
@@ -73,35 +61,6 @@ pub struct Uploads {
 }
 
 impl Uploads {
-    /// # Safety
-    /// `data` must be where the `range` of `tensor` is being copied to.
-    pub unsafe fn note_download(
-        &mut self,
-        tensor: &Tensor,
-        data: *mut c_void,
-        range: Range<usize>,
-    ) {
-        let digits = tensor.name().split_once(IDS).map(|(_, rest)| {
-            rest.split(|letter: char| !letter.is_ascii_digit()).next().unwrap_or(rest)
-        });
-        // SAFETY: it takes a tensor.
-        let is_whole = range == (0..unsafe { (ggml().api.tensor_bytes)(tensor) });
-        self.download = digits
-            .and_then(|digits| digits.parse().ok())
-            .filter(|_| tensor.kind == TYPE_I32 && is_whole)
-            .map(|block| Download { block, tensor: tensor.at(data.cast()).into() });
-    }
-
-    /// # Safety
-    /// The back end must have been synchronised just now.
-    pub unsafe fn take_download(&mut self) {
-        if let Some(Download { block, tensor }) = self.download.take() {
-            // SAFETY: the copy has ended. Its memory had to stay until this first wait for it, as
-            // the next graph, which is the only other way to wait, would have forgotten it.
-            self.fetched = Some((block, unsafe { tensor.ids() }.collect(), tensor.len(0)));
-        }
-    }
-
     /// Uploads the `source` addresses to an `offset` in `tensor`, if they are of cached experts.
     /// Returns whether they are.
     ///
@@ -141,6 +100,7 @@ impl Uploads {
             model.give_up("llama.cpp's cache on the GPU lacks an expert, and cannot be told so");
         } else if is_kept && stack.part == 0 {
             self.cached = Arc::downgrade(&model);
+            self.cached_layers.insert(stack.layer);
             let (mut cache, first) = (lock(&model.cache), offset / stack.bytes);
             for (expert, slot) in (range.start / stack.bytes..range.end / stack.bytes).zip(first..)
             {
@@ -153,7 +113,7 @@ impl Uploads {
     /// llama.cpp's cache ends a layer's uploads with its map of experts to slots. If there were none,
     /// the call begins here: the policy must see it, and the CPU may be about to compute some misses.
     fn follow_cache(&mut self, target: &Tensor) {
-        let Some((model, &(block, ..))) = self.cached.upgrade().zip(self.fetched.as_ref()) else {
+        let Some((model, block)) = self.cached.upgrade().zip(downloads::latest_block()) else {
             return;
         };
         if target.name().contains("slot_map")
@@ -169,21 +129,25 @@ impl Uploads {
 
     /// Begins a call if a `layer`'s ids have just been fetched.
     fn enter(
-        &mut self,
+        &self,
         model: &Model,
         calls: &mut Calls,
         layer: usize,
         part: Option<usize>,
     ) -> Result<(), CacheError> {
-        let is_its =
-            |(block, ..): &mut (_, _, _)| model.weights.served_layer(*block) == Some(layer);
-        if let Some((_, ids, width)) = self.fetched.take_if(is_its) {
+        let is_its = |block| model.weights.served_layer(block) == Some(layer);
+        if let Some(Fetched { ids, width, .. }) = downloads::take_if(is_its) {
             // llama.cpp's cache fetches all tokens' ids as one row.
             let top_k = model.weights.checkpoint.profile().top_k;
             let top_k =
                 if width == ids.len() && width.is_multiple_of(top_k) { top_k } else { width };
             if part.is_none_or(|part| !calls.goes_on_uploading(layer, part, &ids)) {
-                calls.begin_uploads(model, Routed { layer, ids, top_k }, part)?;
+                calls.begin_uploads(
+                    model,
+                    Routed { layer, ids, top_k },
+                    part,
+                    self.cached_layers.contains(&layer),
+                )?;
             }
         }
         part.inspect(|&part| calls.note_part(part));
@@ -192,7 +156,7 @@ impl Uploads {
 
     /// Before a graph: waits for the uploads. Returns whether the GPU has all that it should.
     pub fn finish(&mut self) -> bool {
-        self.download = None;
+        downloads::forget_pending();
         if let Some(model) = self.borrowed.take() {
             model.end_uploads();
         }

@@ -11,17 +11,17 @@ impl ExpertCache {
     /// Like [`Self::begin_by_part`], for a call whose tokens are all of a prompt, or none. A prompt
     /// only borrows its slots, so that decoding's residents stay.
     ///
-    /// A call that `is_for_gpu` leaves out the experts that [are there](Self::note_on_gpu). The
+    /// A call that `uses_gpu_cache` leaves out the experts that [are there](Self::note_on_gpu). The
     /// policy still learns of them, and they count as hits.
     pub fn begin_in_pass(
         &mut self,
         layer: usize,
         call: &Call<'_>,
-        is_for_gpu: bool,
+        uses_gpu_cache: bool,
     ) -> Result<(), CacheError> {
         self.begin_with(layer, call, |cache, lanes| {
             let Self { pool, passes, ids, streamed, .. } = cache;
-            passes.is_for_gpu = is_for_gpu;
+            passes.uses_gpu_cache = uses_gpu_cache;
             pool.place_in_pass(layer, call, lanes, passes, ids, streamed)
         })
     }
@@ -32,7 +32,7 @@ impl ExpertCache {
         self.slots.follow_fork()?;
         self.pool.check_layer(next)?;
         let mut guesses = self.pool.guess_batch(&self.passes.prompts, next);
-        if self.passes.is_for_gpu {
+        if self.passes.uses_gpu_cache {
             guesses.retain(|&key| !self.passes.gpu.holds(key));
             self.pool.drop_settled(&mut self.passes.gpu, next, guesses.len());
         }
@@ -74,6 +74,6 @@ impl ExpertCache {
 
     pub(super) fn is_on_gpu(&self, layer: usize, expert: usize) -> bool {
         let key = layer * self.pool.settings().num_experts + expert;
-        self.passes.is_for_gpu && self.passes.gpu.holds(key as Key)
+        self.passes.uses_gpu_cache && self.passes.gpu.holds(key as Key)
     }
 }

@@ -56,7 +56,7 @@ impl ExpertCache {
         let slots = &self.pool.slot_map()[layer * self.pool.settings().num_experts..];
         ranked.retain(|&(expert, _)| slots[expert] < 0 && !self.is_on_gpu(layer, expert));
         let chosen = self.look_ahead.choose(layer, ranked, self.slots.waited());
-        if self.passes.is_for_gpu {
+        if self.passes.uses_gpu_cache {
             self.pool.drop_settled(&mut self.passes.gpu, layer, chosen.len());
         }
         self.prefetch(layer, &Routing::new(&chosen[..], &[chosen.len()]))

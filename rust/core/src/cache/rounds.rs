@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::slots::{Resident, Status};
-use super::{CacheError, ExpertCache, Visit, Waiter};
+use super::{CacheError, ExpertCache, PartPlace, Visit, Waiter};
 use crate::checkpoint::CheckpointError;
 use crate::checkpoint::queue::Priority;
 use crate::placement::{Call, PlacementError, Prefill};
@@ -38,6 +38,17 @@ impl Round<'_> {
     /// Whether it has all of the call's experts.
     pub fn is_whole_call(&self) -> bool {
         self.span.len() == self.cache.schedule.visits.len()
+    }
+
+    /// The least range of slots that has all of its experts, and where a `part` is in that, with the
+    /// range's first slot as slot 0. `None` if they are in several buffers.
+    pub fn range(&self, part: usize) -> Option<(Range<usize>, PartPlace)> {
+        let slots = self.visits().iter().map(|visit| visit.slot);
+        let (first, last) = (slots.clone().min()?, slots.max()?);
+        let banks = &self.cache.slots.layout.banks[self.cache.schedule.layer];
+        let bank = banks.iter().find(|bank| bank.slots.start <= first && last < bank.slots.end)?;
+        let address = bank.places[part].in_slot(first - bank.slots.start).start;
+        Some((first..last + 1, PartPlace { address, ..bank.places[part] }))
     }
 
     /// Each expert, its slot, and the bytes of one `part`.
@@ -162,6 +173,11 @@ impl ExpertCache {
         Ok(())
     }
 
+    /// Has this part come in one round, after all of its reads, unless its experts share slots.
+    pub fn prefer_one_round(&mut self) {
+        self.schedule.is_at_once = self.schedule.lanes() == 0;
+    }
+
     /// The call's next round, once it is there. After an error, the call has no more.
     pub fn next_round(&mut self) -> Result<Option<Round<'_>>, CacheError> {
         loop {
@@ -191,13 +207,18 @@ impl ExpertCache {
         let parts = self.schedule.parts.clone();
         // Whole experts come as the residents, then the rest. For one part, fewer rounds are better.
         let is_whole = parts.len() == self.slots.layout.places[self.schedule.layer].len();
-        let limit = if start < hits && is_whole { hits } else { self.schedule.round_limit() };
+        let is_at_once = self.schedule.is_at_once;
+        let limit = if start < hits && is_whole && !is_at_once {
+            hits
+        } else {
+            self.schedule.round_limit()
+        };
         let mut end = start;
         while end < limit {
             let resident = self.resident(self.schedule.visits[end]);
             match self.slots.status(resident, parts.clone()) {
                 Status::Ready => end += 1,
-                _ if end > start => break,
+                _ if end > start && !is_at_once => break,
                 Status::Reading(progress) => return Ok(Err(self.slots.waiter(&progress))),
                 // A fork lost the read.
                 Status::Absent => {

@@ -32,6 +32,8 @@ pub(super) struct Schedule {
     shared: (usize, usize),
     /// The parts that this pass over the visits serves.
     pub parts: Range<usize>,
+    /// Whether this pass is one round.
+    pub is_at_once: bool,
     /// How many visits of this pass have been served, and how many have had their reads requested.
     pub served: usize,
     pub requested: usize,
@@ -87,7 +89,7 @@ impl Schedule {
     /// Begins a pass over all visits.
     #[inline]
     pub fn start(&mut self, parts: Range<usize>) {
-        (self.parts, self.served, self.requested) = (parts, 0, 0);
+        (self.parts, self.served, self.requested, self.is_at_once) = (parts, 0, 0, false);
     }
 
     /// Leaves nothing to serve.

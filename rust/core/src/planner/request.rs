@@ -39,6 +39,8 @@ pub struct Request {
     pub worker: WorkerType,
     /// The KV cache's capacity in tokens, summed over all requests.
     pub context_tokens: Option<NonZeroU64>,
+    /// For llama.cpp: how many of a prompt's tokens it computes at once, if that is decided already.
+    pub batch_tokens: Option<u64>,
     /// Whether experts get all that is left, rather than the policy's share.
     pub fill_spare: bool,
     /// A cap on all weights on the tier that computes. It replaces that tier's budget.
@@ -60,6 +62,7 @@ impl Request {
             runtime: None,
             worker: WorkerType::Regular,
             context_tokens: None,
+            batch_tokens: None,
             fill_spare: true,
             memory: None,
             prior_runs: Vec::new(),

@@ -55,7 +55,9 @@ fn layouts(
     residency: Residency,
     draft_tokens: usize,
 ) -> Result<Vec<Layout>, &'static str> {
-    let base = Layout { residency, draft_tokens, ..Layout::default() };
+    let batch_tokens = job.request.batch_tokens.filter(|_| job.engine == EngineName::Llama);
+    let batch_tokens = batch_tokens.unwrap_or(0);
+    let base = Layout { residency, draft_tokens, batch_tokens, ..Layout::default() };
     match (residency, job.budgets) {
         (Residency::FullyResident, _) => Ok(vec![base]),
         (Residency::LayerwiseHost, Budgets::Host(_)) => Err("there is no GPU to offload from"),

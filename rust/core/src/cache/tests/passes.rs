@@ -54,7 +54,9 @@ impl Rig {
             }
             for part in 0..PARTS.len() {
                 self.cache.start_part(part).unwrap();
-                self.rounds(layer, ids, part..part + 1, usize::MAX).unwrap();
+                self.cache.prefer_one_round();
+                let rounds = self.rounds(layer, ids, part..part + 1, usize::MAX).unwrap();
+                assert_eq!(rounds.len(), 1);
             }
         }
         self.cache.stats().loads - before

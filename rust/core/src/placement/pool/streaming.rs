@@ -34,12 +34,12 @@ pub(crate) struct Passes {
     pub prompts: Prompts,
     pub gpu: GpuCopies,
     /// Whether the latest call does without the experts that are on the GPU.
-    pub is_for_gpu: bool,
+    pub uses_gpu_cache: bool,
 }
 
 impl Passes {
     pub fn new(keys: usize) -> Self {
-        Self { prompts: Prompts::new(keys), gpu: GpuCopies::default(), is_for_gpu: false }
+        Self { prompts: Prompts::new(keys), gpu: GpuCopies::default(), uses_gpu_cache: false }
     }
 }
 
@@ -117,7 +117,7 @@ impl Pool {
     ) -> Result<(), PlacementError> {
         let (span, prefill) = (self.open_streaming(layer, call, ids, out)?, call.prefill.is_all());
         let base = self.table.layer_keys(layer).start;
-        if passes.is_for_gpu {
+        if passes.uses_gpu_cache {
             out.hits.retain(|&(expert, _)| !passes.gpu.holds(base + expert as Key));
             self.wanted.retain(|&key| !passes.gpu.holds(key));
             out.on_gpu = span.len() - out.hits.len() - self.wanted.len();

@@ -89,7 +89,8 @@ impl Engine for Llama {
 
     fn layouts(&self, job: &Job<'_>, base: Layout) -> Result<Vec<Layout>, &'static str> {
         let mut base = base;
-        if base.residency == Residency::DenseDiskStream && job.request.memory.is_none() {
+        let is_open = job.request.memory.or(job.request.batch_tokens).is_none();
+        if base.residency == Residency::DenseDiskStream && is_open {
             let [device, host] = expert_room(job);
             let allowed = [device / llama_batch::DEVICE_SHARE, host / llama_batch::HOST_SHARE];
             base.batch_tokens = llama_batch::largest(job, allowed);
@@ -170,7 +171,7 @@ impl Engine for Llama {
             );
             notes.push(Reason::warning("static_offload_selected", detail));
         }
-        if let tokens @ 1.. = layout.batch_tokens {
+        if let (tokens @ 1.., Some(_)) = (layout.batch_tokens, layout.expert_cache) {
             let detail =
                 format!("a prompt reads the experts on disk once for every {tokens} tokens");
             notes.push(Reason::decision("prompt_batch_selected", detail));
@@ -279,16 +280,11 @@ pub struct LlamaLimits {
     pub batch_tokens: u64,
 }
 
-/// The limits for a `request` without `memory`, given the user's own `cap` on weights in host memory
-/// and own `batch_tokens`, if any.
+/// The limits for a `request` without `memory`, given the user's own `cap` on weights in host memory,
+/// if any.
 ///
 /// A larger batch's buffers come on top of a cap as far as memory is free, and otherwise out of it.
-pub fn llama_limits(
-    profile: &ModelProfile,
-    request: &Request,
-    cap: Option<u64>,
-    batch_tokens: Option<u64>,
-) -> LlamaLimits {
+pub fn llama_limits(profile: &ModelProfile, request: &Request, cap: Option<u64>) -> LlamaLimits {
     with_job(EngineName::Llama, profile, request, |job| {
         let (account, [device, free_room]) = (host_account(job), expert_room(job));
         let counted = |layout: &Layout, content: &dyn Fn(Content) -> bool| {
@@ -304,7 +300,8 @@ pub fn llama_limits(
         let on_gpu = if job.budgets.has_two_tiers() { device } else { 0 };
         let allowed = [device / llama_batch::DEVICE_SHARE, spare + room / llama_batch::HOST_SHARE];
         let reads_disk = profile.routed_bytes() > room.saturating_add(on_gpu);
-        let batch_tokens = batch_tokens
+        let batch_tokens = request
+            .batch_tokens
             .unwrap_or_else(|| if reads_disk { llama_batch::largest(job, allowed) } else { 0 });
         let buffers = counted(&Layout { batch_tokens, ..bare() }, &|own| own == Content::Batch);
         let memory = memory - buffers.saturating_sub(spare).min(room);
