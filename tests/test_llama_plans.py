@@ -53,6 +53,9 @@ def test_a_prompt_that_waits_for_the_disk_takes_its_batches_reads():
     on_disk = 12 * GIB - made.bytes_of("experts")
     assert speed.prompt_tokens == 16384
     assert speed.first_token_seconds == pytest.approx(16384 / made.batch_tokens * on_disk / 10**6)
+    slow = [Rates(arithmetic=rate) for rate in (10**8, 2 * 10**8)]
+    waits = [estimate_speed(made, MODEL, rates=own).first_token_seconds for own in slow]
+    assert waits[0] == pytest.approx(2 * waits[1])
     with_gpu = estimate_speed(planned(MODEL, 3 * GIB, 15 * GIB, context_tokens=20_000), MODEL)
     assert with_gpu.first_token_seconds < estimate_speed(made, MODEL).first_token_seconds / 2
 

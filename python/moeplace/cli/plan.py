@@ -99,7 +99,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--measure",
         action="store_true",
-        help="measure this machine's disk and memory bandwidth; takes a few seconds",
+        help="measure this machine's disk, memory and CPU; takes a few seconds",
     )
 
 

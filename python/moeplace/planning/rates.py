@@ -29,13 +29,15 @@ class Rates:
 
     `device` is that of the GPU's memory, `host` of the CPU's memory, `link` of the bus between
     them, and `disk` of reads from storage. If one is None, a speed estimate assumes a typical
-    figure and says so.
+    figure and says so. `arithmetic` is the CPU's float32 operations a second, which decide a
+    prompt's time; if it is None, it follows from `host`.
     """
 
     device: int | None
     host: int | None
     link: int | None
     disk: int | None
+    arithmetic: int | None
 
     def __init__(
         self,
@@ -44,19 +46,22 @@ class Rates:
         host: int | str | None = None,
         link: int | str | None = None,
         disk: int | str | None = None,
+        arithmetic: int | None = None,
     ) -> None:
+        given = None if arithmetic is None else as_count("arithmetic", arithmetic, 1)
+        vars(self)["arithmetic"] = given
         for name, rate in {"device": device, "host": host, "link": link, "disk": disk}.items():
             rate = rate.removesuffix("/s") if isinstance(rate, str) else rate
             vars(self)[name] = None if rate is None else as_count(name, as_bytes(name, rate), 1)
 
     @classmethod
     def measure(cls, path: str | os.PathLike[str] = ".") -> Self:
-        """Measures host memory and the disk that holds `path`, in about three seconds.
+        """Measures the CPU, host memory and the disk that holds `path`, in about five seconds.
 
         If `path` is a large file, it is read. Otherwise a temporary file is written in that folder,
         or beside that file.
         """
-        return cls(host=_memory_rate(), disk=_disk_rate(Path(path)))
+        return cls(host=_memory_rate(), disk=_disk_rate(Path(path)), arithmetic=_arithmetic_rate())
 
 
 def _timed(threads: int, step: Callable[[int], int]) -> int:
@@ -77,6 +82,12 @@ def _memory_rate() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), cores)
     return _timed(cores, lambda number: int(parts[number % cores].max()) * parts[0].nbytes)
+
+
+def _arithmetic_rate() -> int:
+    """numpy's BLAS has threads of its own."""
+    square = np.ones((1024, 1024), np.float32)
+    return _timed(1, lambda _: 2 * (square @ square).size * len(square))
 
 
 def _disk_rate(path: Path) -> int:

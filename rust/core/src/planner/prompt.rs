@@ -6,18 +6,21 @@ use crate::model::ModelProfile;
 
 /// A coding agent's prompt, if the context has room for it.
 const LONG_PROMPT_TOKENS: u64 = 16_384;
-/// The operations that a processor does on a batch, for each byte that its memory could deliver in
-/// that time. The CPU's is measured: see `docs/benchmarks.md`. The GPU's is assumed.
+/// llama.cpp's operations on a batch, for each that BLAS does in float32: see `docs/benchmarks.md`.
+const CPU_EFFICIENCY: f64 = 0.7;
+/// The operations that a desktop's processor is assumed to do on a batch, for each byte that its
+/// memory could deliver in that time.
 const CPU_OPERATIONS_PER_BYTE: f64 = 8.0;
 const GPU_OPERATIONS_PER_BYTE: f64 = 30.0;
 
 impl Plan {
     /// A long prompt's tokens, and the seconds to its first new token, given the `rates` of each
-    /// [`Channel`](super::Channel). `None` for any engine but llama.cpp.
+    /// [`Channel`](super::Channel) and the CPU's rate of `arithmetic`. `None` for any engine but llama.cpp.
     pub(super) fn first_token(
         &self,
         profile: &ModelProfile,
         rates: [f64; 4],
+        arithmetic: Option<u64>,
     ) -> Option<(u64, f64)> {
         let (widths, batch) = (profile.widths?, self.llama_batch_tokens()?);
         let (tokens, [device, host, link, disk]) =
@@ -33,8 +36,11 @@ impl Plan {
         let operations = 2.0 * layer_bytes as f64 * weights_per_byte
             + 4.0 * attended as f64 * f64::from(widths.hidden);
         let has_gpu = self.compute_tier() == Tier::Device;
-        let operations_per_second =
-            if has_gpu { device * GPU_OPERATIONS_PER_BYTE } else { host * CPU_OPERATIONS_PER_BYTE };
+        let operations_per_second = match arithmetic {
+            _ if has_gpu => device * GPU_OPERATIONS_PER_BYTE,
+            Some(rate) => rate.max(1) as f64 * CPU_EFFICIENCY,
+            None => host * CPU_OPERATIONS_PER_BYTE,
+        };
 
         let held = |tier| self.bytes_in(tier, Content::Experts);
         let off_gpu = profile.routed_bytes().saturating_sub(held(Tier::Device));

@@ -35,6 +35,8 @@ pub struct Rates {
     pub host: Option<u64>,
     pub link: Option<u64>,
     pub disk: Option<u64>,
+    /// The CPU's float32 operations a second.
+    pub arithmetic: Option<u64>,
 }
 
 /// An estimate for decoding, and for a long prompt.
@@ -127,7 +129,8 @@ impl Plan {
         let is_assumed =
             |&at: &usize| given[at].is_none() && bytes_per_token.by_channel()[at] > 0.0;
         let known = std::array::from_fn(|at| given[at].unwrap_or(usual[at]).max(1) as f64);
-        let (prompt_tokens, first_token_seconds) = self.first_token(profile, known).unzip();
+        let (prompt_tokens, first_token_seconds) =
+            self.first_token(profile, known, rates.arithmetic).unzip();
         Ok(Speed {
             prompt_tokens,
             first_token_seconds,
