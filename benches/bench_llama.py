@@ -17,7 +17,7 @@ import machine
 from ggufs import granite
 from gpus import remote_gpu
 from llama_workloads import LONG_PROMPT, QUESTIONS, after, replay_model_and_trace, sizes
-from moeplace import ModelProfile
+from moeplace import Checkpoint, ModelProfile
 from moeplace.llama import devices
 from moeplace.llama.serving import planned
 from programs import BUILDS, Server, counts
@@ -154,6 +154,9 @@ def test_three_tiers(report, tmp_path):
     large, _ = replay_model_and_trace()
     (experts, others), stats, warm_up, tokens = sizes(large), tmp_path / "stats.json", 256, 384
 
+    # These stay in host memory beside a GPU.
+    embeddings = Checkpoint(large).tensor("token_embd.weight").nbytes
+
     def read_a_token(host_bytes, *flags):
         ours = ["--memory", host_bytes, "--no-look-ahead", "--stats", stats]
         with Server(BUILDS[0], large, *flags, ours=ours, patience=600) as server:
@@ -165,7 +168,6 @@ def test_three_tiers(report, tmp_path):
     results = {"one cache of 3/8": read_a_token(others + experts * 3 // 8)}
     with remote_gpu(BUILDS[0], threads=2) as gpu:
         flags = [*gpu, "-ngl", 99, "--cpu-moe", "--moe-cache-mib", experts // 8 // MIB]
-        embeddings = ModelProfile.load(large).embedding_bytes
         results["1/8 on the GPU, 1/4 in host memory"] = read_a_token(
             embeddings + experts // 4, *flags, "--moe-cache-cpu-share", 0.95
         )
