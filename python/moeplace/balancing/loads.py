@@ -1,5 +1,6 @@
 """Reads the loads to balance: counts in several formats, or a trace."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeplace import Trace, WorkerType, _native
-from moeplace.balancing import count_tables, sglang_recorder, trtllm
+from moeplace.balancing import count_tables, labels, records, sglang_recorder, trtllm
 from moeplace.balancing.counts import Counts
 from moeplace.traces import fitting, formats
 from moeplace.traces.errors import ShapeError
@@ -20,6 +21,14 @@ MAX_WINDOWS, MIN_WINDOW_TOKENS = 16, 64
 _FORMS = (
     "Counts are CSV with the columns layer, expert and count, or JSON with [layers][experts] under "
     'the key "counts"'
+)
+_UNNAMED_COLUMNS = (
+    "it seems to have counts, but its header does not say where: name the columns layer, expert "
+    "and count, or for a column per expert, layer, 0, 1, 2..."
+)
+_UNNAMED_KEYS = (
+    "it seems to have counts, but its keys do not say where: save records with the keys layer, "
+    "expert and count, or with layer and a list counts"
 )
 
 
@@ -34,9 +43,12 @@ def read_loads(path: Path, given: fitting.Given, worker: str) -> Counts:
         counts = Counts.from_array(sglang_recorder.read_logical_count(path)).as_whole_model()
     else:
         data, is_cut = formats.read_bytes(path)
-        if (table := count_tables.read(data, num_experts)) and is_cut:
-            raise ValueError("its gzip data is cut short")
-        counts = table or _read_trace(path, data, is_cut, given, worker)
+        try:
+            if (table := count_tables.read(data, num_experts)) and is_cut:
+                raise ValueError("its gzip data is cut short")
+            counts = table or _read_trace(path, data, is_cut, given, worker)
+        except _native.CountsError:
+            raise ValueError(_UNNAMED_KEYS if _is_json(data) else _UNNAMED_COLUMNS) from None
     counts.check(num_experts)
     if given.model:
         counts.fit_model(given.model)
@@ -45,26 +57,31 @@ def read_loads(path: Path, given: fitting.Given, worker: str) -> Counts:
     return counts
 
 
+def _is_json(data: bytes) -> bool:
+    return bool(re.search(r'\{\s*"', _native.decode_text(data[: 1 << 17])[0]))
+
+
 def _read_trace(path: Path, data: bytes, is_cut: bool, given: fitting.Given, worker: str) -> Counts:
     """`Trace.load` would forget the layers' numbers, which the engines' files need."""
     # An array or JSON that is no trace may well hold counts, and then no flag would help.
     start = data[: 1 << 17].lstrip()
     is_unclear = start.startswith((b"{", b"[", NPY_MAGIC, *ZIP_MAGIC)) and b"experts" not in start
     try:
+        if not data.startswith((NPY_MAGIC, *ZIP_MAGIC)) and _is_json(data):
+            records.check_are_no_counts(data, given.shape())
         file = formats.parse(data, is_cut, given.shape())
+        if data.startswith(ZIP_MAGIC):
+            labels.number_archive(data, file)
         num_experts = fitting.fit(file, given)
         trace = Trace(file.experts, num_experts, prefill=file.prefill)
     except _native.CountsError:
-        raise ValueError(
-            "it seems to have counts, but its header does not say where: name the columns layer, "
-            "expert and count, or for a column per expert, layer, 0, 1, 2..."
-        ) from None
+        raise
     except (TypeError, ValueError) as error:
         cause = str(error)
         if isinstance(error, ShapeError):
             cause = error.spelled(lambda name: "--" + name.replace("_", "-"))
         if is_unclear:
-            cause = f"as a trace, {cause}. {_FORMS}"
+            cause = f"as a trace, {cause}{'' if cause.endswith(('?', '.')) else '.'} {_FORMS}"
         raise ValueError(cause) from error
     for notice in file.notices:
         warnings.warn(f"{path}: {notice}", stacklevel=2)

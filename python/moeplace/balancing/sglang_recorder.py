@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from moeplace.balancing.labels import names_layers
+
 _DTYPES = {
     "torch IntStorage": "<i4",
     "torch LongStorage": "<i8",
@@ -47,6 +49,9 @@ def read_logical_count(path: Path) -> NDArray[Any]:
 
 def _describe(pickled: bytes) -> tuple[str, str, int, list[int], list[int]]:
     """The dtype, the name of the storage, the offset in it, the shape and the strides."""
+    for code, name, _ in pickletools.genops(pickled):
+        if code.name == "BINUNICODE" and names_layers(str(name)):
+            raise ValueError(f"it has {name!r}, which SGLang does not write: save it as JSON")
     instructions = ((code.name, value) for code, value, _ in pickletools.genops(pickled))
     if ("BINUNICODE", "logical_count") not in instructions:
         raise ValueError("it has no logical_count: record with the recorder's mode `stat`")

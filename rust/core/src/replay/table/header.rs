@@ -30,11 +30,13 @@ pub(super) enum Role {
 
 /// Lists of column names, in lower case and without punctuation. The likeliest for a role is first.
 pub(super) const LAYER_NAMES: &str = "layerindex layeridx layerid layernum layer moelayer";
-const REQUEST_NAMES: &str = "requestid request reqid req rid promptid seqid sequenceid turn sequence \
-                             seq requestidx promptidx seqidx conversationid conversation";
+pub(super) const REQUEST_NAMES: &str = "requestid request reqid req rid promptid seqid sequenceid turn \
+                             sequence seq requestidx promptidx seqidx conversationid conversation";
 pub(super) const TOKEN_NAMES: &str = "pos position tokenpos tokenposition tokenindex tokenidx tokennum tokenno \
                            tok token tokenid";
 pub(super) const STEP_NAMES: &str = "iteration forwardpassid forwardpass stepid stepidx step";
+pub(super) const GPU_NAMES: &str =
+    "gpu gpuid gpurank dprank tprank eprank localrank device deviceid worker";
 const LABEL_NAMES: [(Role, &str); 7] = [
     (Role::Request, REQUEST_NAMES),
     (Role::Step, STEP_NAMES),
@@ -42,7 +44,7 @@ const LABEL_NAMES: [(Role, &str); 7] = [
     (Role::Phase, "phase"),
     (Role::Prefill, "isprefill prefill"),
     (Role::Choice, "k kidx topkidx topkindex topkrank expertrank choice variable slot rank"),
-    (Role::Gpu, "gpu gpuid gpurank dprank tprank eprank localrank device deviceid worker"),
+    (Role::Gpu, GPU_NAMES),
 ];
 pub(super) const ONE_EXPERT_NAMES: &str =
     "expert expertid expertidx expertindex selectedexpert routedexpert";

@@ -7,6 +7,7 @@ use crate::replay::table::error::TableError;
 const MAX_LONG_WIDTH: usize = 5;
 /// No model has its layers with experts further apart.
 const MAX_LAYER_STEP: f64 = 4.0;
+pub(super) const SUM_COLUMN: &str = "its last column is the sum of the others";
 
 /// Checks the first and the last row. `values` has rows of `width`.
 pub(super) fn check_rows(values: &[f64], width: usize) -> Result<(), TableError> {
@@ -30,7 +31,7 @@ pub(super) fn doubt_about_columns(values: &[f64], width: usize) -> Option<String
         return Some(format!("its column {} looks like the layers' numbers", at + 1));
     }
     (used_rows(values, width) > 1 && values.chunks(width).all(ends_in_sum))
-        .then(|| "its last column is the sum of the others".into())
+        .then(|| SUM_COLUMN.into())
 }
 
 fn column(values: &[f64], width: usize, at: usize) -> Vec<f64> {

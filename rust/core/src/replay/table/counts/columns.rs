@@ -3,7 +3,7 @@
 use crate::replay::table::cells::{digits, shown};
 use crate::replay::table::error::TableError;
 use crate::replay::table::header::{
-    Header, LAYER_NAMES, ONE_EXPERT_NAMES, STEP_NAMES, TOKEN_NAMES, plain, positions,
+    GPU_NAMES, Header, LAYER_NAMES, ONE_EXPERT_NAMES, STEP_NAMES, TOKEN_NAMES, plain, positions,
 };
 
 /// Names that only tables of counts use, beside those of traces.
@@ -11,6 +11,7 @@ const MORE_LAYER_NAMES: &str = "moelayerid moelayeridx moelayerindex moelayernum
 const MORE_EXPERT_NAMES: &str = "logicalexpert logicalexpertid logicalexpertidx logicalexpertindex";
 const MORE_STEP_NAMES: &str =
     "stepindex iter iterid iteridx iterationid iterationidx window windowid windowidx";
+const MORE_GPU_NAMES: &str = "rank rankid globalrank workerid node nodeid host hostname";
 
 /// Where a table has its counts.
 pub(super) enum Counts {
@@ -26,6 +27,8 @@ pub(super) struct Columns {
     pub step: Option<usize>,
     /// A column that is named like a trace's tokens.
     pub token: Option<usize>,
+    /// The columns that say which GPU or host counted the row.
+    pub gpus: Vec<usize>,
     pub counts: Counts,
 }
 
@@ -69,16 +72,15 @@ impl Columns {
         let counted: Vec<_> = (0..names.len()).filter(|&at| is_count(&names[at])).collect();
         let (experts, numbered) = (experts(&names), numbered(header));
         let is_long = !experts.is_empty();
-        if may_be_trace && (if is_long { counted.is_empty() } else { numbered.len() < 2 }) {
+        let gpus = [positions(&names, GPU_NAMES), positions(&names, MORE_GPU_NAMES)].concat();
+        let is_uncounted = counted.is_empty() && (gpus.is_empty() || token.is_some());
+        if may_be_trace && (if is_long { is_uncounted } else { numbered.len() < 2 }) {
             return Ok(None);
         }
         // A trace may have several columns that are named like these.
+        let is_likely_trace = may_be_trace && (token.is_some() || is_long && counted.is_empty());
         let only = |what, columns: Vec<usize>| {
-            if may_be_trace && token.is_some() {
-                Ok(columns.first().copied())
-            } else {
-                only(what, columns)
-            }
+            if is_likely_trace { Ok(columns.first().copied()) } else { only(what, columns) }
         };
         let counts = match only("expert", experts)? {
             Some(expert) => Counts::Long { expert, count: only("counts", counted)? },
@@ -90,7 +92,20 @@ impl Columns {
             "step",
             [positions(&names, STEP_NAMES), positions(&names, MORE_STEP_NAMES)].concat(),
         )?;
-        Ok(Some(Self { layer, step, token, counts }))
+        Ok(Some(Self { layer, step, token, gpus, counts }))
+    }
+
+    /// The columns, of `width` in all, that have none of these roles.
+    pub fn others(&self, width: usize) -> Vec<usize> {
+        let mut is_other = vec![true; width];
+        let own = match &self.counts {
+            Counts::Long { expert, count } => count.iter().chain([expert]).copied().collect(),
+            Counts::Wide(experts) => experts.iter().map(|&(_, at)| at).collect::<Vec<_>>(),
+        };
+        for &at in own.iter().chain(&self.layer).chain(&self.step).chain(&self.gpus) {
+            is_other[at] = false;
+        }
+        (0..width).filter(|&at| is_other[at]).collect()
     }
 }
 

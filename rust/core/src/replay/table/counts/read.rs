@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::columns::{Columns, Counts};
 use super::sheet::{Row, Sheet};
 use super::traces::is_trace;
-use super::{bare, numbers};
+use super::{bare, numbers, others};
 use crate::replay::table::cells::{numbered_name, shown, whole};
 use crate::replay::table::error::{TableError, filled};
 
@@ -109,7 +109,9 @@ impl Reader<'_> {
         if self.num_experts != Some(width)
             && let Some(doubt) = bare::doubt_about_columns(&values, width)
         {
-            let form = if is_json {
+            let form = if doubt == bare::SUM_COLUMN {
+                "remove it"
+            } else if is_json {
                 "save the counts as an object by layer"
             } else {
                 "give the table a header"
@@ -138,7 +140,8 @@ impl Reader<'_> {
             }));
         }
         let counts = self.counts(&experts.iter().map(|&(_, at)| at).collect::<Vec<_>>())?;
-        self.add_up(columns, experts.len(), counts.chunks(experts.len()).map(|row| (0, row)))
+        let width = experts.len();
+        Ok(self.add_up(columns, width, counts.chunks(width).map(|row| (0, row)))?.0)
     }
 
     fn long(
@@ -165,7 +168,7 @@ impl Reader<'_> {
             )));
         }
         let width = found.max(self.num_experts.unwrap_or(0));
-        let mut table =
+        let (mut table, has_gpus) =
             self.add_up(columns, width, experts.iter().copied().zip(counts.chunks(1)))?;
         let layers = columns.layer.map_or(Ok(Vec::new()), |at| self.indices(at, "layer"))?;
 
@@ -183,8 +186,10 @@ impl Reader<'_> {
                 shown(&self.sheet.header[count])
             )));
         }
+        others::check_count_is_clear(self.sheet, &self.rows, columns, count, &layers)?;
         let pairs: HashSet<_> = layers.iter().zip(&experts).collect();
-        if 2 * found <= width && pairs.len() == table.shape[1] * found {
+        let (is_half, is_full) = (2 * found <= width, pairs.len() == table.shape[1] * found);
+        if is_half && (is_full || has_gpus) || found < width && is_full && has_gpus {
             return Err(invalid(format!(
                 "its layers have only experts 0 to {} of {width}. If each GPU counts its own from 0, number them as the model does; if the others are unused, give them rows",
                 found - 1
@@ -214,12 +219,13 @@ impl Reader<'_> {
     }
 
     /// `counts` has, for each row, the first expert that it counts and the counts from there on.
+    /// Also returns whether rows of different GPUs were added.
     fn add_up<'a>(
         &self,
         columns: &Columns,
         width: usize,
-        counts: impl Iterator<Item = (usize, &'a [f64])>,
-    ) -> Result<CountTable, TableError> {
+        counts: impl Iterator<Item = (usize, &'a [f64])> + Clone,
+    ) -> Result<(CountTable, bool), TableError> {
         let layers = columns
             .layer
             .map_or(Ok((0..self.rows.len()).collect()), |at| self.indices(at, "layer"))?;
@@ -235,13 +241,21 @@ impl Reader<'_> {
         if len > MAX_COUNTS {
             return Err(invalid(format!("it describes {len} counts; the limit is {MAX_COUNTS}")));
         }
+        let keys = counts.clone().map(|(first, _)| first).zip(steps.iter().zip(&layers));
+        let has_gpus = others::check_repeats(self.sheet, &self.rows, columns, keys)?;
+        let mut notices = Vec::new();
+        if has_gpus && self.num_experts.is_none() {
+            notices.push(format!(
+                "the rows of several ranks are added, as counts of the same {width} experts. That is wrong if each rank numbers its own experts from 0: give --num-experts or --model to check it"
+            ));
+        }
         let mut values = filled(0.0, len)?;
         for ((first, counts), (step, layer)) in counts.zip(steps.iter().zip(&layers)) {
             let start = (step_at[step] * shape[1] + layer_at[layer]) * width + first;
             values[start..].iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
         }
         let layers = columns.layer.map(|_| layer_at.into_keys().copied().collect());
-        Ok(CountTable { shape, values, layers, notices: Vec::new() })
+        Ok((CountTable { shape, values, layers, notices }, has_gpus))
     }
 
     /// The counts in these `columns`, row by row.

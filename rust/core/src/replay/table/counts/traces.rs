@@ -60,6 +60,22 @@ pub(super) fn is_trace(
                 None => Ok(false),
             }
         }
-        Counts::Long { count: None, .. } => Ok(true),
+        Counts::Long { expert, count: None } => {
+            // A GPU counts its experts in one run of rows. A token's rank in the top-k changes
+            // with each row, and its experts come again for other tokens.
+            let run: Vec<_> = columns.gpus.iter().copied().chain([layer]).collect();
+            let is_run = |a: &Row, b: &Row| run.iter().all(|&at| a.cells[at] == b.cells[at]);
+            let has_counts = |&at: &usize| {
+                let count = |row: &Row| whole(&row.cells[at]);
+                let jumps = |pair: &[Row]| {
+                    let both = count(&pair[0]).zip(count(&pair[1]));
+                    is_run(&pair[0], &pair[1]) && both.is_some_and(|(a, b)| a.abs_diff(b) > 1)
+                };
+                2 * rows.windows(2).filter(|pair| jumps(pair)).count() > rows.len()
+                    && !rows.iter().map(count).is_sorted()
+            };
+            Ok(repeats(&[&run[..], &[expert], columns.step.as_slice()].concat())
+                || !columns.others(sheet.header.len()).iter().any(has_counts))
+        }
     }
 }
