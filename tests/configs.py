@@ -51,3 +51,10 @@ def planned(model, device, host, *, unified=False, policy=EXACT, **keywords):
 
 def codes(made, level=None):
     return {reason.code for reason in made.explanation if level in (None, reason.level)}
+
+
+def name_weights(folder, name, **changes):
+    """Makes the folder's configuration tell transformers which file or index to load."""
+    file = folder / "config.json"
+    fields = json.loads(file.read_text()) | changes | {"transformers_weights": name}
+    file.write_text(json.dumps(fields))

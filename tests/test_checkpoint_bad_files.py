@@ -89,10 +89,12 @@ def test_a_bad_safetensors_header(tmp_path, entries, message):
         ({"embed.weight": 7}, "JSON is not valid"),
     ],
 )
-def test_a_bad_index(tmp_path, change, message):
+def test_a_bad_index_with_no_usual_files_beside_it(tmp_path, change, message):
     write_family(tmp_path, shards=3)
     weight_map = json.loads((tmp_path / INDEX).read_text())["weight_map"] | change
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    for shard in list(tmp_path.glob("*.safetensors")):
+        shard.rename(tmp_path / f"other-{shard.name}")
     assert refused(tmp_path, f"{INDEX}: .*{message}")
 
 

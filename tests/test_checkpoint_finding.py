@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from configs import estimate, write_config
+from configs import estimate, name_weights, write_config
 from models import EXPERTS, FAMILIES, Family, family_tensors, stacked, write_family, write_gguf
 from moeplace import Checkpoint, CheckpointError, ModelProfile
 
@@ -137,3 +137,98 @@ def test_experts_that_are_not_cached_get_a_notice(tmp_path, name, shape):
     write_family(tmp_path, tensors=MIXTRAL | {name: np.zeros(shape, np.uint8)})
     with pytest.warns(UserWarning, match=f"32 bytes .* not cached.*{name.split('.')[-2]}"):
         assert Checkpoint(tmp_path).profile.moe_layers == [0, 1, 2]
+
+
+UNUSABLE = [
+    "",
+    "{}",
+    "[",
+    '{"weight_map": {}}',
+    '{"weight_map": null}',
+    '{"weight_map": {"w": "../src/model.safetensors"}}',
+]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("text", UNUSABLE)
+def test_an_unusable_index_does_not_hide_the_usual_files(tmp_path, shards, text):
+    write_family(tmp_path, shards=shards)
+    fresh = Checkpoint(tmp_path).shards
+    (tmp_path / INDEX).write_text(text)
+    for path in (tmp_path, tmp_path / INDEX):
+        with pytest.warns(UserWarning, match="the index cannot be used, and is ignored"):
+            found = Checkpoint(path)
+        assert found.shards == fresh
+        assert [warning["code"] for warning in found.profile.to_dict()["warnings"]] == [
+            "stale_index"
+        ]
+
+
+def test_one_file_beside_some_older_shards_is_the_model(tmp_path):
+    write_family(tmp_path, shards=3)
+    write_family(tmp_path)
+    (tmp_path / shard(2, 3)).unlink()
+    with pytest.warns(UserWarning, match="out of date"):
+        assert Checkpoint(tmp_path).shards == [tmp_path / "model.safetensors"]
+
+
+@pytest.mark.parametrize("older", ["model.safetensors", "v1.safetensors", "final2.safetensors"])
+@pytest.mark.parametrize("name", ["final1.safetensors", "./sub/final.safetensors"])
+def test_the_configuration_may_name_the_weights(tmp_path, older, name):
+    write_family(tmp_path, shards=2)
+    (tmp_path / "sub").mkdir()
+    for file in (older, name):
+        save_file(MIXTRAL, tmp_path / file)
+    name_weights(tmp_path, name)
+    for path in (tmp_path, tmp_path / "config.json"):
+        assert Checkpoint(path).shards == [tmp_path / name]
+    assert Checkpoint(tmp_path / older).shards == [tmp_path / older]
+
+
+@pytest.mark.parametrize("name", [INDEX, "final.safetensors.index.json", f"sub/{INDEX}"])
+def test_nothing_stands_in_for_an_index_that_the_configuration_names(tmp_path, name):
+    write_family(tmp_path, shards=2)
+    write_family(tmp_path)
+    (tmp_path / "sub").mkdir()
+    (tmp_path / INDEX).rename(tmp_path / name)
+    name_weights(tmp_path, name)
+    found = Checkpoint(tmp_path)
+    assert (found.shards, found.profile.warnings) == ([tmp_path / shard(n, 2) for n in (1, 2)], [])
+    (tmp_path / shard(2, 2)).unlink()
+    with pytest.raises(CheckpointError, match=f"{shard(2, 2)}: it is missing"):
+        Checkpoint(tmp_path)
+    write_index(tmp_path, dict.fromkeys(MIXTRAL, "../model.safetensors"))
+    (tmp_path / INDEX).rename(tmp_path / name)
+    with pytest.raises(CheckpointError, match="outside its folder"):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("../model.safetensors", "not a path within its folder"),
+        ("{outside}/model.safetensors", "not a path within its folder"),
+        ("final.safetensors", "missing"),
+        ("final.bin", "neither"),
+        ("", "neither"),
+    ],
+)
+def test_bad_weights_in_the_configuration_are_not_replaced_by_others(tmp_path, name, cause):
+    (folder := tmp_path / "m").mkdir()
+    for place in (tmp_path, folder):
+        write_family(place)
+    name_weights(folder, name.format(outside=tmp_path))
+    for load in (Checkpoint, ModelProfile.load):
+        with pytest.raises(CheckpointError, match=f"config.json: .*transformers_weights.*{cause}"):
+            load(folder)
+
+
+def test_a_conversion_may_keep_the_name_of_its_sources_weights(tmp_path):
+    write_family(tmp_path, MLX)
+    name_weights(tmp_path, "final.safetensors", quantization={"bits": 4, "group_size": 32})
+    assert Checkpoint(tmp_path).shards == [tmp_path / "model.safetensors"]
+    (tmp_path / "model.safetensors").unlink()
+    write_config(tmp_path, transformers_weights="final.safetensors")
+    assert ModelProfile.load(tmp_path).expert_bytes == estimate().expert_bytes
+    write_gguf(tmp_path / "m.gguf", layers=1)
+    assert Checkpoint(tmp_path).shards == [tmp_path / "m.gguf"]

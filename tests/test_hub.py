@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from configs import estimate, write_config
+from configs import estimate, name_weights, write_config
 from models import FAMILIES, write_family, write_gguf, write_sparse
 from moeplace import CheckpointError, ModelProfile
 from moeplace.hub import Address, is_remote
@@ -44,6 +44,8 @@ class Hub:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if not (self.honours_ranges and headers["Range"]):
             return 200, {"X-Repo-Commit": COMMIT, "ETag": etag(file)}, file.read_bytes()
+        if not file.stat().st_size:
+            return 416, {}, b""
         with file.open("rb") as stream:
             body = stream.read(int(headers["Range"].partition("-")[2]) + 1)
         self.sent += len(body)
@@ -162,6 +164,65 @@ def test_a_stale_index_does_not_hide_the_shards(hub, call):
     )
     index.write_text(index.read_text().replace("of-00002", "of-00009"))
     assert from_hub(hub, call=call).expert_bytes == sizes
+
+
+CALLS = ["ModelProfile.load(sys.argv[1])", "Checkpoint(sys.argv[1]).profile"]
+
+
+def downloaded(hub):
+    return sorted(file.name for file in hub.folder.parent.glob("hub/**/*.safetensors"))
+
+
+@pytest.mark.parametrize("text", ["", '{"weight_map": {"w": "../src/model.safetensors"}}'])
+def test_an_unusable_index_does_not_hide_the_model(hub, text):
+    write_family(hub.folder)
+    (hub.folder / "model.safetensors.index.json").write_text(text)
+    with pytest.warns(UserWarning, match="the index cannot be used"):
+        local = ModelProfile.load(hub.folder)
+    assert [from_hub(hub, call=call) for call in CALLS] == [local, local]
+
+
+@pytest.mark.parametrize(
+    ("name", "shards", "older"),
+    [
+        ("final.safetensors", 1, "model.safetensors"),
+        ("final.safetensors", 1, "v1.safetensors"),
+        ("final.safetensors.index.json", 2, "model.safetensors"),
+    ],
+)
+def test_the_configuration_may_name_the_weights(hub, name, shards, older):
+    write_family(hub.folder, shards=shards)
+    local = ModelProfile.load(hub.folder)
+    (hub.folder / name.replace("final", "model")).rename(hub.folder / name)
+    wanted = sorted(file.name for file in hub.folder.glob("*.safetensors"))
+    write_sparse(hub.folder / older, {"w": ("U8", [1])})
+    name_weights(hub.folder, name)
+    assert [from_hub(hub, call=call) for call in CALLS] == [local, local]
+    assert downloaded(hub) == wanted
+    assert load(f"http://127.0.0.1:{free_port()}", hub.folder.parent, "org/m") == local
+
+
+def test_the_configuration_does_not_lead_out_of_the_folder(hub):
+    (hub.folder / "sub").mkdir()
+    for folder in (hub.folder, hub.folder / "sub"):
+        write_family(folder)
+    name_weights(hub.folder / "sub", "../model.safetensors")
+    for call in CALLS:
+        assert "not a path within its folder" in from_hub(hub, "org/m/sub", call=call)
+    assert downloaded(hub) == []
+
+
+def test_mlx_gets_the_files_that_mlx_lm_loads(hub):
+    write_family(hub.folder, shards=2)
+    (hub.folder / "model.safetensors.index.json").unlink()
+    local, names = ModelProfile.load(hub.folder), ["model-a.safetensors", "model-b.safetensors"]
+    for file, name in zip(sorted(hub.folder.glob("*.safetensors")), names, strict=True):
+        file.rename(hub.folder / name)
+    write_sparse(hub.folder / "final.safetensors", {"w": ("U8", [1])})
+    name_weights(hub.folder, "final.safetensors")
+    assert from_hub(hub, call="ModelProfile._load_for_mlx(sys.argv[1])") == local
+    call = "ModelProfile._load_for_mlx(moeplace.hub.local_copy(sys.argv[1], for_mlx=True))"
+    assert (from_hub(hub, call=call), downloaded(hub)) == (local, names)
 
 
 def test_a_configuration_may_have_any_name(hub):

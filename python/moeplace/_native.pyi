@@ -48,6 +48,7 @@ __all__ = [
     "checked_plan",
     "checked_run_record",
     "choose_files",
+    "configured_weights",
     "create_private_folder",
     "decode_text",
     "default_engine",
@@ -61,6 +62,7 @@ __all__ = [
     "launch_args",
     "launch_command",
     "make_plan",
+    "mlx_files",
     "names_counts",
     "place_experts",
     "place_step",
@@ -491,6 +493,8 @@ class Checkpoint:
     ) -> Self: ...
     @staticmethod
     def _of_files(paths: Sequence[Path]) -> Checkpoint: ...
+    @staticmethod
+    def _for_mlx(folder: _Path, max_cached_shards: int) -> Checkpoint: ...
     @property
     def profile(self) -> ModelProfile:
         """The model's layers, experts and sizes."""
@@ -709,6 +713,8 @@ class ModelProfile:
         in size from those on disk.
         """
 
+    @staticmethod
+    def _load_for_mlx(source: _Path) -> ModelProfile: ...
     def _as_held(self, outside_bytes: int, layer_bytes: list[int]) -> ModelProfile: ...
 
 class PlanError(ValueError):
@@ -1192,11 +1198,21 @@ def choose_files(model: str, names: set[str], tag: str | None) -> list[str]:
     such as `Q4_K_M` selects among GGUF files.
     """
 
+def configured_weights(model: str, config: bytes, names: set[str]) -> str | None:
+    """The file or index among `names` that a `model`'s `config` names as its weights, if it
+    does.
+    """
+
+def mlx_files(model: str, names: set[str]) -> list[str]:
+    """The files that mlx-lm loads, among a `model`'s file `names`. Raises if there are none."""
+
 def shards_with(name: str) -> list[str]:
     """The shards of the model that has the file `name`, as far as that name tells."""
 
-def indexed_shards(model: str, index: bytes, names: set[str]) -> list[str]:
-    """The shards of a `model` that has this `index`, and files with these `names`."""
+def indexed_shards(model: str, index: bytes, names: set[str], is_configured: bool) -> list[str]:
+    """The shards of a `model` that has this `index`, and files with these `names`. No other files
+    stand in for an index that `is_configured` as the weights.
+    """
 
 def header_is_incomplete(size: int, start: bytes) -> bool:
     """Whether more than the first bytes, `start`, of a file of `size` bytes are needed to parse its
@@ -1204,10 +1220,11 @@ def header_is_incomplete(size: int, start: bytes) -> bool:
     """
 
 def profile_from_headers(
-    name: str, files: dict[str, bytes], shards: list[tuple[str, int, bytes]]
+    name: str, files: dict[str, bytes], shards: list[tuple[str, int, bytes]], for_mlx: bool
 ) -> ModelProfile:
     """Builds a profile from a model's configuration and index `files` and, for each of its
-    `shards`, the path, the size and the first bytes.
+    `shards`, the path, the size and the first bytes. If it is `for_mlx`, shards may repeat a
+    tensor, and warnings are left to the opening of the files.
     """
 
 def make_plan(profile: ModelProfile, request: str) -> str:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
+from configs import name_weights
 from moeplace import ExpertPool, ModelProfile, PlanError, hf, place_experts
 from tiny import EXPERTS, FAMILIES, LAYERS, TOP_K, logits, planned, resident, room
 
@@ -196,3 +197,17 @@ def test_a_stale_index_is_ignored_as_transformers_ignores_it(tmp_path):
     with pytest.warns(UserWarning, match="the index is out of date"):
         model = hf.load(folder, memory="1GiB", device="cpu")
     assert torch.equal(logits(model), logits(resident(folder)))
+
+
+@pytest.mark.parametrize("name", ["final.safetensors", "final.safetensors.index.json"])
+def test_the_weights_that_the_configuration_names(tmp_path, name):
+    folder = tiny.save(tmp_path, "olmoe")
+    older = logits(resident(folder))
+    final = {key: tensor / 2 for key, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(final, folder / "final.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(final, "final.safetensors")}
+    (folder / "final.safetensors.index.json").write_text(json.dumps(index))
+    name_weights(folder, name)
+    ours = logits(hf.load(folder, memory="1GiB", device="cpu"))
+    assert torch.equal(ours, logits(resident(folder)))
+    assert not torch.equal(ours, older)

@@ -8,6 +8,9 @@ import pytest
 
 import mlx_models
 import moeplace
+from configs import name_weights
+from moeplace.serving.server import Options, running
+from servers import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*the index is out of date")
 
@@ -38,3 +41,97 @@ def test_two_versions_in_one_folder_are_not_mixed(tmp_path, names):
         version = {key: tensor / scale for key, tensor in tensors.items()}
         mx.save_safetensors(str(folder / f"{name}.safetensors"), version)
     assert is_as_resident(folder)
+
+
+def split(folder, others, experts):
+    """Moves the model into two files with these stems. Returns the names in the first."""
+    tensors = mx.load(str(folder / "model.safetensors"))
+    mx.eval(tensors)
+    (folder / "model.safetensors").unlink()
+    second = {name: tensors.pop(name) for name in list(tensors) if "switch_mlp" in name}
+    mx.save_safetensors(str(folder / f"{others}.safetensors"), tensors)
+    mx.save_safetensors(str(folder / f"{experts}.safetensors"), second)
+    return list(tensors)
+
+
+@pytest.mark.parametrize("has_index", [False, True])
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ("model-00001-of-00002", "model-00002-of-00002"),
+        ("model", "model-extra"),
+        ("model-dense", "model-more"),
+        ("model-00001-of-00003", "model-00002-of-00003"),
+    ],
+)
+def test_every_file_that_matches_is_loaded(tmp_path, stems, has_index):
+    folder = mlx_models.save(tmp_path, "qwen3_moe")
+    names = split(folder, *stems)
+    if has_index:
+        write_index(folder, names, f"{stems[0]}.safetensors")
+    assert is_as_resident(folder)
+
+
+def test_a_file_may_replace_some_of_anothers_tensors(tmp_path):
+    folder = mlx_models.save(tmp_path, "qwen3_moe", bits=None)
+    tensors = mx.load(str(folder / "model.safetensors"))
+    for stem, part in (("model-a", "up_proj"), ("model-z", "down_proj")):
+        some = {name: tensor / 2 for name, tensor in tensors.items() if part in name}
+        mx.save_safetensors(str(folder / f"{stem}.safetensors"), some)
+    assert is_as_resident(folder)
+
+
+def test_a_shard_that_is_needed_is_named(tmp_path):
+    folder = mlx_models.save(tmp_path, "qwen3_moe")
+    split(folder, "model-00001-of-00002", "elsewhere")
+    with pytest.raises(
+        moeplace.CheckpointError, match=r"00002-of-00002.safetensors: it is missing"
+    ):
+        moeplace.mlx.load(folder)
+
+
+@pytest.mark.parametrize("name", ["final.safetensors", "absent.safetensors", "../m.safetensors"])
+def test_the_weights_that_the_configuration_names_for_transformers_are_ignored(tmp_path, name):
+    folder = mlx_models.save(tmp_path, "qwen3_moe", bits=None)
+    tensors = mx.load(str(folder / "model.safetensors"))
+    mx.save_safetensors(str(folder / "final.safetensors"), {k: v / 2 for k, v in tensors.items()})
+    name_weights(folder, name)
+    assert is_as_resident(folder)
+
+
+def test_a_path_that_mlx_lm_takes_for_another_folders_is_refused(tmp_path):
+    mlx_models.save(tmp_path / "m1", "qwen3_moe")
+    with pytest.raises(moeplace.CheckpointError, match="for a pattern"):
+        moeplace.mlx.load(mlx_models.save(tmp_path / "m[1]", "qwen3_moe"))
+
+
+@pytest.mark.parametrize("text", ["", "{}", '{"weight_map": {"w": "old.safetensors"}}'])
+def test_a_bad_index_gets_one_warning(tmp_path, text):
+    folder = mlx_models.save(tmp_path, "qwen3_moe")
+    (folder / "model.safetensors.index.json").write_text(text)
+    with pytest.warns(UserWarning, match="the index") as caught:
+        assert is_as_resident(folder)
+    assert sum("the index" in str(warning.message) for warning in caught) == 1
+
+
+def test_serve_takes_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    folder = mlx_models.save(tmp_path / "m", "qwen3_moe")
+    split(folder, "model-dense", "model-more")
+    options = Options(
+        model=str(folder),
+        name="m",
+        engine="mlx",
+        memory=2**20,
+        policy="lru",
+        address="127.0.0.1",
+        port=free_port(),
+        key=None,
+        engine_flags=[],
+        llama_server=None,
+        verbose=False,
+        keeps_state=True,
+    )
+    with running(options) as server, server.request("/health") as response:
+        assert response.status == 200

@@ -8,25 +8,26 @@ from moeplace import _native
 from moeplace.hub.address import Address, is_remote
 from moeplace.hub.errors import UnreachableError, translate_errors
 
+_CONFIG = "config.json"
 _CONFIG_AND_TOKENIZER_FILES = [
     *("*config.json", "*token*.json", "*.jinja", "chat_template.json"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),
 ]
 
 
-def local_copy(source: str | os.PathLike[str]) -> Path:
+def local_copy(source: str | os.PathLike[str], *, for_mlx: bool = False) -> Path:
     """Returns a local path for `source`, and downloads it first if it names a model on the Hub.
 
     The path of a download is its folder, the file that was named, or its first GGUF file. If the
-    Hub cannot be reached, an earlier download is used.
+    Hub cannot be reached, an earlier download is used. `for_mlx` takes the files that mlx-lm loads.
     """
     if not is_remote(source):
         return Path(source)
     model = Address.parse(os.fspath(source))
     try:
-        return _download(model)
+        return _download(model, for_mlx)
     except UnreachableError:
-        if (copy := find_download(model)) is None:
+        if (copy := find_download(model, for_mlx)) is None:
             raise
         return copy
 
@@ -56,7 +57,14 @@ def choose_files(model: Address, names: set[str]) -> list[str]:
     return _native.choose_files(str(model), names, model.tag)
 
 
-def find_download(model: Address) -> Path | None:
+def configured_weights(model: Address, names: set[str], config: bytes | None) -> str | None:
+    """The file or index that the `config` names, unless the address itself chooses the weights."""
+    if config is None or model.file or model.tag:
+        return None
+    return _native.configured_weights(str(model), config, names)
+
+
+def find_download(model: Address, for_mlx: bool) -> Path | None:
     """The path of an earlier download, if there is one. It does not use the network."""
     from huggingface_hub import errors, snapshot_download
 
@@ -66,7 +74,12 @@ def find_download(model: Address) -> Path | None:
         )
         folder = Path(snapshot, model.folder)
         names = {str(path.relative_to(folder)) for path in folder.rglob("*")}
-        entry = _entry(model, folder, choose_files(model, names)[0])
+        if for_mlx:
+            first = _native.mlx_files(str(model), names)[0]
+        else:
+            config = (folder / _CONFIG).read_bytes() if _CONFIG in names else None
+            first = configured_weights(model, names, config) or choose_files(model, names)[0]
+        entry = _entry(model, folder, first)
     except (errors.LocalEntryNotFoundError, _native.CheckpointError):
         return None
     return entry if entry.exists() else None
@@ -76,7 +89,7 @@ def _entry(model: Address, folder: Path, first: str) -> Path:
     return folder / first if model.file or first.lower().endswith(".gguf") else folder
 
 
-def _download(model: Address) -> Path:
+def _download(model: Address, for_mlx: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(names: list[str], patterns: list[str]) -> Path:
@@ -90,11 +103,18 @@ def _download(model: Address) -> Path:
 
     with translate_errors(model):
         listed = set() if model.file else list_files(model)
-        names = choose_files(model, listed)
+        configured = None
+        if for_mlx:
+            names = _native.mlx_files(str(model), listed)
+        else:
+            if _CONFIG in listed and any(name.endswith(".safetensors") for name in listed):
+                config = (fetch([_CONFIG], []) / _CONFIG).read_bytes()
+                configured = configured_weights(model, listed, config)
+            names = [configured] if configured else choose_files(model, listed)
         if names[0].lower().endswith(".gguf"):
             return fetch(names, []) / names[0]
         folder = fetch(names + _native.SMALL_FILES, _CONFIG_AND_TOKENIZER_FILES)
         if names[0].endswith(".json"):
             index = (folder / names[0]).read_bytes()
-            fetch(_native.indexed_shards(str(model), index, listed), [])
+            fetch(_native.indexed_shards(str(model), index, listed, bool(configured)), [])
         return _entry(model, folder, names[0])

@@ -1,11 +1,12 @@
 """Builds the profile of a model on the Hub from its files' headers, using HTTP range requests."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from moeplace import _native
 from moeplace._native import CheckpointError, ModelProfile
 from moeplace.hub.address import Address
-from moeplace.hub.download import choose_files, find_download, list_files
+from moeplace.hub.download import choose_files, configured_weights, find_download, list_files
 from moeplace.hub.errors import UnreachableError, translate_errors
 
 _CONFIG, _INDEX, _SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
@@ -25,19 +26,28 @@ def load_profile(source: str) -> ModelProfile:
     The profile's name has the form `owner/name[@revision][/path]`, and for a GGUF model it ends in
     the first file. If the Hub cannot be reached, an earlier download is used.
     """
-    model = Address.parse(source)
+    return _load(Address.parse(source), for_mlx=False)
+
+
+def load_mlx_profile(source: str) -> ModelProfile:
+    """Like `load_profile`, for the files that mlx-lm loads, if the model has any."""
+    return _load(Address.parse(source), for_mlx=True)
+
+
+def _load(model: Address, for_mlx: bool) -> ModelProfile:
     try:
         with translate_errors(model), ThreadPoolExecutor(_THREADS) as threads:
-            return _Reader(model, threads).profile()
+            return _Reader(model, threads, for_mlx).profile()
     except UnreachableError:
-        if (copy := find_download(model)) is None:
+        if (copy := find_download(model, for_mlx)) is None:
             raise
-        return ModelProfile.load(copy).replace(name=str(model))
+        load = ModelProfile._load_for_mlx if for_mlx else ModelProfile.load
+        return load(copy).replace(name=str(model))
 
 
 class _Reader:
-    def __init__(self, model: Address, threads: ThreadPoolExecutor) -> None:
-        self._model, self._threads = model, threads
+    def __init__(self, model: Address, threads: ThreadPoolExecutor, for_mlx: bool) -> None:
+        self._model, self._threads, self._for_mlx = model, threads, for_mlx
         self._folder_address = model._replace(path=model.folder.rstrip("/"), tag=None)
         self._small_files: dict[str, bytes] = {}
 
@@ -60,6 +70,8 @@ class _Reader:
                 self._small_files[_CONFIG] = data
                 return self._from_starts([])
             self._small_files[_INDEX] = data
+        elif files := self._engines_files():
+            return self._from_shards(files)
         is_single = _INDEX not in self._small_files and not is_gguf
         if is_single and (single := self._fetch_header(_SINGLE)):
             return self._from_starts([single])
@@ -72,10 +84,29 @@ class _Reader:
                 return self._from_shards(files)
             self._small_files[_INDEX] = self._fetch_whole(files[0]) or b""
         index = self._small_files[_INDEX]
-        return self._from_shards(_native.indexed_shards(str(model), index, names))
+        return self._from_shards(_native.indexed_shards(str(model), index, names, False))
+
+    def _engines_files(self) -> list[str]:
+        """The shards that mlx-lm's pattern or transformers' `transformers_weights` select."""
+        model, config = self._model, self._small_files.get(_CONFIG, b"")
+        if self._for_mlx and not model.tag:
+            with suppress(CheckpointError):
+                return _native.mlx_files(str(model), list_files(model))
+        # Only a configuration with this key is worth listing the repository for.
+        if b'"transformers_weights"' not in config:
+            return []
+        if (name := configured_weights(model, names := list_files(model), config)) is None:
+            return []
+        self._small_files.pop(_INDEX, None)
+        if not name.endswith(".json"):
+            return [name]
+        index = self._small_files[_INDEX] = self._fetch_whole(name) or b""
+        return _native.indexed_shards(str(model), index, names, True)
 
     def _from_starts(self, starts: list[_FileStart]) -> ModelProfile:
-        return _native.profile_from_headers(str(self._folder_address), self._small_files, starts)
+        return _native.profile_from_headers(
+            str(self._folder_address), self._small_files, starts, self._for_mlx
+        )
 
     def _from_shards(self, names: list[str]) -> ModelProfile:
         starts = list(self._threads.map(self._fetch_header, names))
@@ -125,6 +156,8 @@ class _Reader:
             # Not connection errors: retrying those closes the client that other threads are using.
             retry_on_exceptions=(httpx2.ReadTimeout, httpx2.ReadError, httpx2.RemoteProtocolError),
         ) as reply:
+            if reply.status_code == 416:  # An empty file has no range.
+                return f"{self._folder_address}/{file}", 0, b""
             try:
                 utils.hf_raise_for_status(reply)  # type: ignore[attr-defined]
             except errors.HfHubHTTPError as error:

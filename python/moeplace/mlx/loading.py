@@ -53,9 +53,9 @@ def load(
         raise ValueError(f"policy must be predictive, lru or lfu, got {policy!r}")
     source, cap = os.fspath(name_or_path), None if memory is None else as_bytes("memory", memory)
     # A model that cannot be run is refused before its weights are downloaded.
-    profile = ModelProfile.load(source)
+    profile = ModelProfile._load_for_mlx(source)
     plan = moeplace.plan(profile, runtime="mlx", memory=None if cap is None else UNLIMITED)
-    folder = hub.local_copy(source)
+    folder = hub.local_copy(source, for_mlx=True)
     checkpoint = open_weights(folder)
     # mlx-lm reads the other weights itself, and they must be of the same version as the experts.
     checkpoint._watch_other_weights()

@@ -5,6 +5,7 @@ splits or transposes the experts. Rather than know each family's rules, this giv
 bytes and looks at where they end up.
 """
 
+import glob
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from mlx.utils import tree_flatten
 from numpy.typing import NDArray
 
 from moeplace import Checkpoint, CheckpointError, ExpertPart
-from moeplace.cache import open_checkpoint
+from moeplace.cache import _OPEN_SHARDS
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,14 @@ class Source:
 def open_weights(folder: Path) -> Checkpoint:
     """The files that mlx-lm takes a model's weights from.
 
-    It loads every `model*.safetensors`, and of two tensors with one name keeps the one that the
-    folder lists later. The experts must not come from another version than the other weights.
+    The experts must not come from another version than the other weights, which mlx-lm reads.
     """
-    checkpoint, files = open_checkpoint(folder), list(folder.absolute().glob("model*.safetensors"))
-    if set(files) <= set(checkpoint.shards):
-        return checkpoint
-    owners = {name: file for file in files for name in mx.load(str(file))}
-    used = {owners[name] for name in checkpoint.tensor_names() if name in owners}
-    if used and used.isdisjoint(checkpoint.shards):
-        checkpoint = open_checkpoint(min(used))
-    if not used <= set(checkpoint.shards):
-        names = ", ".join(sorted(file.name for file in files))
+    checkpoint = Checkpoint._for_mlx(folder, _OPEN_SHARDS)
+    matched = glob.glob(str(folder / "model*.safetensors"))  # noqa: PTH207
+    if {Path(file).absolute() for file in matched} != set(checkpoint.shards):
         raise CheckpointError(
-            f"{folder}: mlx-lm would mix several checkpoints, so keep one: {names}"
+            f"{folder}: mlx-lm takes this path for a pattern, and would not load these files: "
+            "give one without [, * or ?"
         )
     return checkpoint
 

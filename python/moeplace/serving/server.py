@@ -123,10 +123,13 @@ def running(options: Options) -> Iterator[Server]:
     """Plans, downloads if it must, and starts the engine. Within `with`, that is ready."""
     make_states_private()
     checkpoint = llama.checkpoint_with_shards(options.model, ["", *options.engine_flags])
-    profile = checkpoint.profile if checkpoint else ModelProfile.load(options.model)
+    load = ModelProfile._load_for_mlx if options.engine == "mlx" else ModelProfile.load
+    profile = checkpoint.profile if checkpoint else load(options.model)
     engine = options.engine or engine_for(profile)
     memory, planned_flags = _plan(profile, engine, options)
-    path = hub.local_copy(options.model)
+    path = hub.local_copy(options.model, for_mlx=engine == "mlx")
+    if engine == "mlx":
+        checkpoint = Checkpoint._for_mlx(path, max_cached_shards=1)
     checkpoint = checkpoint or Checkpoint(path)
     if engine == "llama":
         path = checkpoint.shards[0]

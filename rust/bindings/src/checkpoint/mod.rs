@@ -72,6 +72,20 @@ impl Checkpoint {
         core::Checkpoint::from_files(paths).map(|opened| Self(Arc::new(opened))).map_err(bad_file)
     }
 
+    /// Opens exactly the files that mlx-lm loads from a `folder`.
+    #[staticmethod]
+    #[allow(clippy::needless_pass_by_value, reason = "PyO3 extracts paths by value")]
+    fn _for_mlx(
+        py: Python<'_>,
+        folder: PathBuf,
+        max_cached_shards: NonZeroUsize,
+    ) -> PyResult<Self> {
+        let open = || core::Checkpoint::open_for_mlx(&folder, max_cached_shards);
+        let opened = py.detach(open).map_err(bad_file)?;
+        profile::warn_of_tensors(py, &folder, opened.profile())?;
+        Ok(Self(Arc::new(opened)))
+    }
+
     #[new]
     #[pyo3(
         signature = (path, *, max_cached_shards=None, top_k=None, part_order=Vec::new()),

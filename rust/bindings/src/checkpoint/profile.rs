@@ -181,6 +181,18 @@ impl ModelProfile {
         Ok(Bound::new(py, Self::local(sizes, entry.as_deref()))?.into_any())
     }
 
+    /// Like `load`, for the files that mlx-lm loads. It leaves warnings to `Checkpoint._for_mlx`.
+    #[staticmethod]
+    fn _load_for_mlx<'py>(source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(profile) = ask_hub("load_mlx_profile", source)? {
+            return Ok(profile);
+        }
+        let (py, path): (_, PathBuf) = (source.py(), source.extract()?);
+        let (sizes, entry) =
+            py.detach(|| model::ModelProfile::load_for_mlx(&path)).map_err(bad_file)?;
+        Ok(Bound::new(py, Self::local(sizes, entry.as_deref()))?.into_any())
+    }
+
     /// Returns every field by name, as values that JSON can hold.
     fn to_dict<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let json = serde_json::to_string(&self.sizes).map_err(value_error)?;

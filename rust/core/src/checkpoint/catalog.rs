@@ -35,6 +35,11 @@ impl Catalog {
                 (paths, read) = (vec![paths[given]], vec![read.swap_remove(given)]);
             }
         }
+        // The order of the files matters only if one replaces another's tensors.
+        if files.later_wins && !drop_replaced(read.iter_mut().map(|(_, header)| header)) {
+            paths.sort_unstable();
+            read.sort_unstable_by(|a, b| a.0.path.cmp(&b.0.path));
+        }
         let (shards, headers) = read.into_iter().unzip();
         let mut catalog = Self::merge(&paths, headers, || files.config_hints())?;
         if let Some(index) = &files.index {
@@ -49,11 +54,13 @@ impl Catalog {
         let mut places = HashMap::new();
         let is_elsewhere = |Tensor { name, shard, .. }: &&Tensor| {
             index.weight_map.get(name).is_none_or(|file| {
-                places.entry(file).or_insert_with(|| index.path.with_file_name(file))
-                    != paths[*shard]
+                places.entry(file).or_insert_with(|| index.folder.join(file)) != paths[*shard]
             })
         };
-        if let Some(Tensor { name, shard, .. }) = self.tensors.iter().find(is_elsewhere) {
+        if let Some(cause) = &index.fault {
+            let detail = format!("the index cannot be used, and is ignored: {cause}");
+            self.hints.warnings.push(Warning { code: WarningCode::StaleIndex, detail });
+        } else if let Some(Tensor { name, shard, .. }) = self.tensors.iter().find(is_elsewhere) {
             let file = Path::new(paths[*shard].file_name().unwrap_or_default()).display();
             let detail = format!(
                 "the index is out of date, and is ignored: it does not put {name:?} in {file}"
@@ -122,6 +129,17 @@ impl Catalog {
         }
         Ok(Self { tensors, hints, is_gguf })
     }
+}
+
+/// Removes from each of the `headers` the tensors that a later one has too. Returns whether there
+/// were any.
+pub(super) fn drop_replaced<'a>(headers: impl DoubleEndedIterator<Item = &'a mut Header>) -> bool {
+    let (mut later, mut count) = (HashSet::new(), 0);
+    for header in headers.rev() {
+        count += header.tensors.len();
+        header.tensors.retain(|tensor| later.insert(tensor.name.clone()));
+    }
+    later.len() < count
 }
 
 /// The layers that tensors with these `names` are in, each as its stack and its number.

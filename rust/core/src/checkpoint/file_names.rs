@@ -1,8 +1,10 @@
-//! Chooses the files that make up a checkpoint, from their names alone.
+//! Chooses the files that make up a checkpoint, from their names and its configuration.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Component, Path};
+
+use serde_json::Value;
 
 use super::error::{CheckpointError, InFile};
 use super::format::PICKLE;
@@ -11,6 +13,9 @@ use crate::model::{Fault, fail, listed};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";
+pub(super) const INDEX_ENDING: &str = ".safetensors.index.json";
+pub(super) const NO_MLX_FILES: &str =
+    "mlx-lm loads only a folder's model*.safetensors files, and there are none";
 /// Prefixes of files that accompany a model but are not its weights. The dot matches hidden files,
 /// such as macOS's `._name` copies.
 const COMPANION_PREFIXES: &str =
@@ -48,6 +53,58 @@ pub fn choose_files(
         defaults.find_map(|tag| find_entry_file(tagged(&names, tag)).ok()).ok_or(several)
     });
     Ok(shards_with(&entry.in_file(model)?, &names))
+}
+
+/// The files that mlx-lm loads, among the `names` of a remote `model`. Fails if there are none.
+pub fn mlx_files(model: &Path, names: BTreeSet<String>) -> Result<Vec<String>, CheckpointError> {
+    let files: Vec<_> = names.into_iter().filter(|name| is_usual(name)).collect();
+    if files.is_empty() { Err(CheckpointError::new(model, NO_MLX_FILES)) } else { Ok(files) }
+}
+
+/// Whether `name` matches `model*.safetensors`, which is all that mlx-lm asks of a file.
+pub(super) fn is_usual(name: &str) -> bool {
+    name.starts_with("model") && !name.contains('/') && name.ends_with(".safetensors")
+}
+
+/// Whether the path `name` has no root and no `..`, so that it stays in the folder it is joined to.
+pub(super) fn stays_inside(name: &str) -> bool {
+    Path::new(name)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// The file or index that a model's `config` names as its weights, given the `names` in its folder.
+/// transformers then loads that and nothing else.
+///
+/// A conversion to GGUF or for MLX keeps the configuration but not the file, so there the key
+/// means nothing.
+pub(super) fn configured_weights(
+    config: &Value,
+    names: &BTreeSet<String>,
+    exists: impl Fn(&str) -> bool,
+) -> Result<Option<String>, Fault> {
+    let value = &config["transformers_weights"];
+    if value.is_null() {
+        return Ok(None);
+    }
+    let given = value.as_str().unwrap_or_default();
+    let parts: Vec<_> = given.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let name = parts.join("/");
+    let cause = if !given.ends_with(".safetensors") && !given.ends_with(INDEX_ENDING) {
+        "is neither a safetensors file nor an index"
+    } else if !stays_inside(given) {
+        "is not a path within its folder"
+    } else if exists(&name) {
+        return Ok(Some(name));
+    } else {
+        "is missing"
+    };
+    let is_converted = config["quantization"]["bits"].is_number()
+        || !names.iter().any(|name| has_extension(name.as_ref(), "safetensors"));
+    if is_converted {
+        return Ok(None);
+    }
+    fail!("its transformers_weights names {value}, which {cause}")
 }
 
 fn is_weights(name: &str) -> bool {
@@ -107,7 +164,7 @@ pub(super) fn find_entry_file(names: BTreeSet<String>) -> Result<String, Fault> 
         return Ok((*usual).to_owned());
     }
     let names = without_drafts(names);
-    for ending in [".safetensors.index.json", ".safetensors", ".gguf"] {
+    for ending in [INDEX_ENDING, ".safetensors", ".gguf"] {
         let mut models = first_shards(&names, ending);
         let is_plain = |name: &&String| !has_word(name, |word| word == "MTP");
         if models.iter().any(is_plain) {
@@ -153,16 +210,15 @@ pub(super) fn indexed_shards(
     names: &BTreeSet<String>,
     exists: impl Fn(&str) -> bool,
 ) -> Vec<String> {
-    let is_superseded = names.contains(SINGLE) && !indexed.contains_key(SINGLE);
+    if names.contains(SINGLE) && !indexed.contains_key(SINGLE) {
+        return vec![SINGLE.to_owned()];
+    }
     let needed = indexed.iter().filter(|&(name, is_optional)| !is_optional || exists(name));
     let needed: Vec<_> = needed.map(|(name, _)| (*name).to_owned()).collect();
     if !needed.is_empty() && needed.iter().all(|name| exists(name)) {
-        return if is_superseded { vec![SINGLE.to_owned()] } else { needed };
+        return needed;
     }
-    let is_usual = |name: &&String| {
-        name.starts_with("model") && !name.contains('/') && name.ends_with(".safetensors")
-    };
-    let found: Vec<_> = names.iter().filter(is_usual).collect();
+    let found: Vec<_> = names.iter().filter(|name| is_usual(name)).collect();
     let is_whole = |name: &&String| {
         *name == SINGLE || shard_names(name).is_some_and(|all| all.iter().all(|name| exists(name)))
     };

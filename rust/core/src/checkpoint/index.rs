@@ -1,6 +1,5 @@
 //! [`Checkpoint`]: opening a model's files, and looking up its tensors and experts.
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -9,6 +8,7 @@ use std::sync::Arc;
 use super::catalog::{self, Catalog};
 use super::direct::PAGE;
 use super::error::{CheckpointError, InFile};
+use super::file_names::NO_MLX_FILES;
 use super::measure::measure;
 use super::readers::Readers;
 use super::shard::{Shard, open_regular};
@@ -46,6 +46,19 @@ impl Checkpoint {
         Self::of(path, files.entry(read.0.is_gguf), read, max_cached_shards, top_k)
     }
 
+    /// Opens exactly the files that mlx-lm loads from a `folder`: every `model*.safetensors`,
+    /// whatever an index or the configuration says. Of two tensors with one name, the one in the
+    /// file that the folder lists later counts.
+    pub fn open_for_mlx(
+        folder: &Path,
+        max_cached_shards: NonZeroUsize,
+    ) -> Result<Self, CheckpointError> {
+        let files = locate::Files::for_mlx(folder).ok_or(NO_MLX_FILES).in_file(folder)?;
+        let read = Catalog::read(&files)?;
+        Self::of(folder, files.entry(false), read, max_cached_shards, None)
+            .map_err(|error| files.missing_shard().unwrap_or(error))
+    }
+
     /// Like [`Self::from_open_files`], for the files at these `paths`.
     pub fn from_files(paths: Vec<PathBuf>) -> Result<Self, CheckpointError> {
         let open = |path: PathBuf| open_regular(&path).in_file(&path).map(|file| (path, file));
@@ -63,11 +76,10 @@ impl Checkpoint {
         };
         let (shards, mut headers): (Vec<_>, Vec<_>) =
             files.into_iter().map(index).collect::<Result<_, _>>()?;
-        let mut later = HashSet::new();
-        for header in headers.iter_mut().rev() {
+        for header in &mut headers {
             header.split_count = None;
-            header.tensors.retain(|tensor| later.insert(tensor.name.clone()));
         }
+        catalog::drop_replaced(headers.iter_mut());
         let paths: Vec<_> = shards.iter().map(|shard| shard.path.as_path()).collect();
         let catalog = Catalog::merge(&paths, headers, || Ok(Hints::default()))?;
         Self::of(&path, path.clone(), (catalog, shards), count, None)

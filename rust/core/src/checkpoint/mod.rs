@@ -38,7 +38,7 @@ mod views;
 
 pub use error::CheckpointError;
 pub use experts::Part;
-pub use file_names::{choose_files, shards_with};
+pub use file_names::{choose_files, mlx_files, shards_with};
 pub use index::Checkpoint;
 pub use loads::{ExpertId, Loads, RequestError};
 pub use memmap2::Mmap;

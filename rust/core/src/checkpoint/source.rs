@@ -3,15 +3,18 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use super::catalog::Catalog;
+use serde_json::Value;
+
+use super::catalog::{Catalog, drop_replaced};
 use super::error::{CheckpointError, InFile};
-use super::file_names::{INDEX, indexed_shards};
+use super::file_names::{INDEX, configured_weights};
 use super::format::read_header;
 use super::locate::Index;
 use super::measure::measure;
-use super::{json, locate};
+use super::{Checkpoint, json, locate};
 use crate::model::{Hints, ModelProfile, QUANTIZATION_FILES, estimate};
 
 /// The first bytes of a remote file.
@@ -52,6 +55,16 @@ impl ModelProfile {
             }
         }
     }
+
+    /// Like [`Self::load`], for [the files that mlx-lm loads](Checkpoint::open_for_mlx). If there
+    /// are none it is `load`, so that the planner can say what else `path` is.
+    pub fn load_for_mlx(path: &Path) -> Result<(Self, Option<PathBuf>), CheckpointError> {
+        if locate::Files::for_mlx(path).is_none() {
+            return Self::load(path);
+        }
+        let checkpoint = Checkpoint::open_for_mlx(path, NonZeroUsize::MIN)?;
+        Ok((checkpoint.profile().clone(), Some(checkpoint.entry().to_owned())))
+    }
 }
 
 /// The configuration and index files of a remote model.
@@ -73,35 +86,65 @@ impl RemoteModel {
         Self { name, files: HashMap::from([(INDEX.to_owned(), index)]) }
     }
 
-    fn index(&self) -> Result<Option<Index>, CheckpointError> {
-        let (path, bytes) = (self.name.join(INDEX), self.files.get(INDEX));
-        let index = bytes.map(|bytes| json::parse_bytes(bytes)).transpose().in_file(&path)?;
-        Ok(index.map(|index| Index { path, ..index }))
+    /// A model of which only the `config` is known.
+    pub fn with_config(name: PathBuf, config: Vec<u8>) -> Self {
+        Self { name, files: HashMap::from([("config.json".to_owned(), config)]) }
     }
 
-    /// The shards of a model that has an index, and files with these `names`.
-    pub fn shards(&self, names: &BTreeSet<String>) -> Result<Vec<String>, CheckpointError> {
-        let Some(index) = self.index()? else { return Ok(Vec::new()) };
-        let indexed = index.shards().in_file(&index.path)?;
-        Ok(indexed_shards(&indexed, names, |name| names.contains(name.trim_start_matches("./"))))
+    fn index(&self) -> Option<Index> {
+        let parsed = json::parse_bytes(self.files.get(INDEX)?);
+        Some(Index::new(&self.name, &self.name.join(INDEX), parsed))
+    }
+
+    fn config(&self) -> Result<Value, CheckpointError> {
+        json::config_from(&self.name.join("config.json"), |path| {
+            Ok(path.file_name().and_then(|name| self.files.get(name.to_str()?)).cloned())
+        })
+    }
+
+    /// The file or index among `names` that the configuration names as the weights, if it does.
+    pub fn configured_weights(
+        &self,
+        names: &BTreeSet<String>,
+    ) -> Result<Option<String>, CheckpointError> {
+        configured_weights(&self.config().unwrap_or_default(), names, |name| names.contains(name))
+            .in_file(&self.name.join("config.json"))
+    }
+
+    /// The shards of a model that has an index, and files with these `names`. No other files stand
+    /// in for an index that `is_configured` as the weights.
+    pub fn shards(
+        &self,
+        names: &BTreeSet<String>,
+        is_configured: bool,
+    ) -> Result<Vec<String>, CheckpointError> {
+        let (Some(index), none) = (self.index(), BTreeSet::new()) else { return Ok(Vec::new()) };
+        let exists = |name: &str| names.contains(name.trim_start_matches("./"));
+        index.shards(if is_configured { &none } else { names }, exists)
     }
 
     /// The model's exact profile, from the `starts` of its shards, whose names must be paths under
-    /// [`Self::name`]. If `starts` is empty, it is an estimate from the configuration.
-    pub fn profile(&self, starts: &[FileStart<'_>]) -> Result<ModelProfile, CheckpointError> {
-        let config = json::config_from(&self.name.join("config.json"), |path| {
-            Ok(path.file_name().and_then(|name| self.files.get(name.to_str()?)).cloned())
-        })?;
+    /// [`Self::name`]. If `starts` is empty, it is an estimate from the configuration. If it is
+    /// `for_mlx`, a tensor replaces one of the same name in an earlier shard.
+    pub fn profile(
+        &self,
+        starts: &[FileStart<'_>],
+        for_mlx: bool,
+    ) -> Result<ModelProfile, CheckpointError> {
+        let config = self.config()?;
         if starts.is_empty() {
             return estimate(&config).in_file(&self.name);
         }
         let header = |file: &FileStart<'_>| {
             read_header(&mut Cursor::new(file.bytes), file.len).in_file(file.name)
         };
-        let headers = starts.iter().map(header).collect::<Result<_, _>>()?;
+        let mut headers = starts.iter().map(header).collect::<Result<Vec<_>, _>>()?;
+        if for_mlx {
+            drop_replaced(headers.iter_mut());
+        }
         let names: Vec<_> = starts.iter().map(|file| file.name).collect();
         let mut catalog = Catalog::merge(&names, headers, || Ok(Hints::from_config(&config)))?;
-        if let Some(index) = self.index()? {
+        if let Some(index) = self.index() {
             catalog.compare_with(&index, &names).in_file(&index.path)?;
         }
         Ok(measure(&catalog, None).in_file(&self.name)?.0)
