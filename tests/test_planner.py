@@ -278,7 +278,9 @@ def test_plans_and_runs_are_values(runtime):
     made = planned(DRAFTING, 4 * GIB, 99 * GIB, runtime=runtime)
     assert Plan.from_json(made.to_json().encode("utf-16")) == pickle.loads(pickle.dumps(made))
     assert {made, Plan.from_json(made.to_json())} == {made}
-    assert RunRecord.from_json(run(made, 3).to_json()) == run(made, 3)
+    # A fast parser of decimals reads these seconds as 1.379807079.
+    record = RunRecord(made, 100, 1.3798070789999999)
+    assert RunRecord.from_json(record.to_json()) == record
 
 
 @pytest.mark.parametrize(

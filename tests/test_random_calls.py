@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -137,7 +138,9 @@ class Twins:
 
     def reload(self):
         if self.rust.policy != "predictive":  # It learns anew, and so parts ways with its twin.
-            self.rust, self.answers = moeplace.ExpertPool.from_bytes(self.rust.to_bytes()), []
+            with tempfile.TemporaryDirectory() as folder:
+                self.rust.save(path := os.path.join(folder, "pool"), history=True)
+                self.rust, self.answers = moeplace.ExpertPool.load(path), []
 
     def restart(self):
         self.rust.restart_schedule()

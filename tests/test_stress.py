@@ -203,14 +203,20 @@ assert len(checkpoint.fetch(0, range(40))) == 40
 
 
 @pytest.mark.parametrize(
-    "write",
+    ("before", "write"),
     [
-        "run_records.add_run_record(file, moeplace.RunRecord.from_json(open(file).read()))",
-        "plot.draw([dict(policy='lru', refresh_interval=1, slots=1, **row)], 'title', file)",
+        (
+            (ROOT / "tests" / "data" / "run-record-v1.json").read_bytes(),
+            "run_records.add_run_record(file, moeplace.RunRecord.from_json(open(file).read()))",
+        ),
+        (
+            b"<?xml?><svg><dc:title>Matplotlib</dc:title></svg>",
+            "plot.draw([dict(policy='lru', refresh_interval=1, slots=1, **row)], 'title', file)",
+        ),
     ],
+    ids=["run-record", "plot"],
 )
-def test_a_full_disk_leaves_a_commands_file_as_it_was(tmp_path, write):
-    before = (ROOT / "tests" / "data" / "run-record-v1.json").read_bytes()
+def test_a_full_disk_leaves_a_commands_file_as_it_was(tmp_path, before, write):
     (file := tmp_path / "kept").write_bytes(before)
     program = f"""
 import resource, sys, matplotlib.figure, moeplace

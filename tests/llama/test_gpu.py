@@ -246,4 +246,7 @@ def test_an_integrated_gpus_weights_count_against_the_cap(build, gpu, tiny, tmp_
     apart = least_memory(build, model, *COMMON, "--cpu-moe")
     assert least_memory(build, model, env=env) > apart + 4 * 2**20
     with Server(build, model, ours=["--memory", "7M"], env=env) as server:
-        assert re.search(r"caching 1\d of 64 .* MiB, beside 5\.", server.eventual_log("caching"))
+        sizes = re.search(r" in (\S+) MiB, beside (\S+) MiB", server.eventual_log("caching"))
+    cached, beside = map(float, sizes.groups())
+    assert beside > 4
+    assert 6.8 < cached + beside <= 7
