@@ -139,7 +139,7 @@ class Twins:
     def reload(self):
         if self.rust.policy != "predictive":  # It learns anew, and so parts ways with its twin.
             with tempfile.TemporaryDirectory() as folder:
-                self.rust.save(path := os.path.join(folder, "pool"), history=True)
+                self.rust.save(path := f"{folder}/pool", history=True)
                 self.rust, self.answers = moeplace.ExpertPool.load(path), []
 
     def restart(self):
