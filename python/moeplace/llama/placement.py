@@ -124,7 +124,8 @@ def _cpu_layers(
     if made.residency == "fully_resident":
         return 0
     # Several GPUs divide the layers by their number, so the last would get all of the experts.
-    return int(dict(made.settings)["--n-cpu-moe"]) if len(gpus) == 1 else None
+    layers = dict(made.settings).get("--n-cpu-moe")
+    return int(layers) if layers and len(gpus) == 1 else None
 
 
 def _on_cpu(program: str, layers: int | None) -> Additions:
