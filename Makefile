@@ -16,7 +16,7 @@ LLAMA := $(abspath target/llama)
 LLAMA_PACKAGE := llama_cpp_python-0.3.38
 LLAMA_SOURCES := $(LLAMA)/llama.cpp
 LLAMA_BUILD := $(LLAMA)/f5e6915c2
-LLAMA_PROGRAMS := $(addprefix llama-,server cli bench perplexity quantize) ggml-rpc-server
+LLAMA_PROGRAMS := $(addprefix llama-,server cli bench perplexity quantize gguf-split) ggml-rpc-server
 MKDOCS := $(abspath target/mkdocs)
 OLDEST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 # The folders of the llama.cpp builds to test, with colons between them. Real models, and `make bench`,
