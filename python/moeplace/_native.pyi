@@ -61,6 +61,7 @@ __all__ = [
     "known_columns",
     "launch_args",
     "launch_command",
+    "llama_limits",
     "make_plan",
     "mlx_files",
     "names_counts",
