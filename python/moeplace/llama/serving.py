@@ -32,17 +32,22 @@ def planned(
     request: dict[str, object] = {
         "hardware": asdict(hardware),
         "context_tokens": context,
+        "batch_tokens": batch,
+        "worker": "regular",
+        "fill_spare": True,
+        "prior_runs": [],
     }
-    request |= {"batch_tokens": batch, "worker": "regular", "fill_spare": True, "prior_runs": []}
     memory, context, chosen = _native.llama_limits(profile, json.dumps(request), cap)
-    wanted = {flags.CONTEXT: context, flags.MICRO_BATCH: chosen}
-    wanted[flags.BATCH] = chosen if chosen > flags.DEFAULT_BATCH else 0
-    words = [
-        [option.flags[-1], str(value)]
-        for option, value in wanted.items()
-        if value and flags.value(command, os.environ, option) is None
-    ]
-    return memory, [word for pair in words for word in pair]
+    wanted = {
+        flags.CONTEXT: context,
+        flags.MICRO_BATCH: chosen,
+        flags.BATCH: chosen if chosen > flags.DEFAULT_BATCH else 0,
+    }
+    words = []
+    for option, value in wanted.items():
+        if value and flags.value(command, os.environ, option) is None:
+            words += [option.flags[-1], str(value)]
+    return memory, words
 
 
 def checkpoint_with_shards(model: str, command: Sequence[str]) -> Checkpoint | None:

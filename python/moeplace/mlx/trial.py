@@ -49,10 +49,11 @@ class Trial:
         # On a GPU, prompts have kernels of their own.
         for tokens in (1, SORTED_ROWS) if is_on_gpu() else (1,):
             values = rng.standard_normal((tokens, input_width(plain)), np.float32)
-            x, routing = mx.array(values).astype(dtype), rng.random((tokens, len(self._experts)))
-            wanted = _plain_result(plain, x, mx.array(routing.argsort()), needs)
+            x = mx.array(values).astype(dtype)
+            routing = rng.random((tokens, len(self._experts))).argsort()
+            wanted = _plain_result(plain, x, mx.array(routing), needs)
             mx.eval(wanted)
-            self._cases.append((x, routing.argsort(), wanted))
+            self._cases.append((x, routing, wanted))
 
     def run(self, banks: list[Bank], max_copied: int) -> None:
         """Passes the experts through the layer's real slots, which no cache may be using."""
